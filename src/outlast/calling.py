@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader
 
 from outlast.errors import InputError
+from outlast.products import fast_products
 
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 
@@ -88,7 +89,7 @@ def with_rows(output: Tensor, rows: int, axis: int = 0) -> Tensor:
 
 def predict(model: nn.Module, inputs: Inputs, batch_size: int | None = None) -> Tensor:
     """The model's answers on all rows, in evaluation mode, leaving the model and inputs as they were."""
-    with in_mode(model, training=False), torch.no_grad():
+    with in_mode(model, training=False), torch.no_grad(), fast_products(model):
         # Cloned because a model may start with an in-place operator.
         return torch.cat([call(model, each(torch.clone, batch)) for batch in batches(inputs, batch_size)])
 

@@ -1,0 +1,78 @@
+"""Large linear layers by oneDNN. PyTorch gives them to MKL, which leaves AVX-512 unused on AMD processors."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_HAS_WIDE_VECTORS = torch._C._has_mkldnn and torch.backends.cpu.get_cpu_capability() == "AVX512"
+LARGE_PRODUCT = 2**21  # Multiplications. On fewer, oneDNN's 10 µs a call is more than it saves.
+_LARGE_LAYER = 2**14
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, to within rounding."""
+    if input.numel() * weight.shape[0] < LARGE_PRODUCT or not _suits(input, weight, bias):
+        return F.linear(input, weight, bias)
+    multiply: Callable[..., Tensor] = _Linear.apply if torch.is_grad_enabled() else _multiply
+    return multiply(input, weight, bias)
+
+
+def fast_products(model: nn.Module) -> AbstractContextManager[Any]:
+    """A block in which the model's layers use `linear`, if any is large enough to repay watching for them."""
+    is_large = (
+        type(layer) is nn.Linear and layer.in_features * layer.out_features >= _LARGE_LAYER
+        for layer in model.modules()
+    )
+    return _Redirect() if _HAS_WIDE_VECTORS and any(is_large) else nullcontext()
+
+
+def _suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    operands = (input, weight) if bias is None else (input, weight, bias)
+    return (
+        _HAS_WIDE_VECTORS
+        and all(map(_is_plain, operands))
+        and weight.shape[1:] == input.shape[-1:]
+        and input.ndim >= 2
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+        and not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = (
+        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    )
+    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _multiply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        ctx.save_for_backward(input, weight)
+        return _multiply(input, weight, bias).detach()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (input, weight) = gradients, ctx.saved_tensors
+        by_row = gradient.flatten(end_dim=-2)
+        of_input, of_weight, of_bias = ctx.needs_input_grad
+        return (
+            linear(gradient, weight.T) if of_input else None,
+            linear(by_row.T, input.flatten(end_dim=-2).T) if of_weight else None,
+            by_row.sum(0) if of_bias else None,
+        )
+
+
+class _Redirect(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (linear if function is F.linear else function)(*args, **(kwargs or {}))

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from outlast.products import fast_products, linear
+
+
+@pytest.mark.parametrize("shape", [(200, 150), (8, 25, 150), (3, 150)])
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize(
+    "layout",
+    [torch.clone, lambda each: each.mT.contiguous().mT, lambda each: each.repeat_interleave(2, -1)[..., ::2]],
+)
+def test_values_and_gradients_match_double_precision(shape, has_bias, layout):
+    torch.manual_seed(0)
+    operands = [layout(torch.randn(shape)), layout(torch.randn(120, 150)), torch.randn(120)][: 2 + has_bias]
+    results = []
+    for function, dtype in ((linear, torch.float32), (F.linear, torch.float64)):
+        leaves = [each.to(dtype).detach().requires_grad_() for each in operands]
+        output = function(*leaves).div_(10)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), leaves)])
+    for found, wanted in zip(*results, strict=True):
+        torch.testing.assert_close(found.double(), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_nan_and_infinity_reach_the_same_outputs():
+    x, weight = torch.randn(200, 150).relu(), torch.randn(120, 150)
+    weight[3, 4], weight[7, 9] = torch.nan, torch.inf
+    torch.testing.assert_close(linear(x, weight), F.linear(x, weight), equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_keeps_its_answers_its_errors_and_autocast():
+    model, x = (
+        nn.Sequential(nn.Linear(150, 120), nn.ReLU(inplace=True), nn.Linear(120, 3)),
+        torch.randn(200, 150),
+    )
+    wanted = model(x)
+    with fast_products(model):
+        torch.testing.assert_close(model(x), wanted)
+        torch.testing.assert_close(torch.vmap(model)(x[None])[0], wanted)
+        with torch.autocast("cpu"):
+            assert model[0](x).dtype == torch.bfloat16
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            model(x[:, 1:])
