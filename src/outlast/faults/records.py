@@ -1,6 +1,6 @@
 """The two kinds of record that describe a failure: as scheduled, and as arithmetic on a stored number."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -70,6 +70,13 @@ def fill(records: NDArray[np.void], record: NDArray[np.void]) -> None:
 def pieces(count: int) -> Iterator[slice]:
     """Runs of records that stay in the cache while one field after another is worked on."""
     return (slice(start, start + _RECORDS_AT_ONCE) for start in range(0, count, _RECORDS_AT_ONCE))
+
+
+def merged(tables: Sequence[Hits], shifts: Sequence[int]) -> Hits:
+    """Several tensors' hits in time order, for one long tensor in which those start at `shifts`."""
+    hits = np.concatenate(tables)
+    hits["index"] += np.repeat(shifts, [len(table) for table in tables])
+    return in_time_order(hits)
 
 
 def in_time_order(records: NDArray[np.void]) -> NDArray[np.void]:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from outlast.errors import InputError, listing, require_choice
 from outlast.faults.kinds import KINDS, Fault, as_fault
-from outlast.faults.records import SITES, Failures, blank_failures
+from outlast.faults.records import FAILURE, SITES, Failures, blank_failures
 
 Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -35,11 +35,24 @@ class Schedule:
         return Schedule(self.failures[rows], self.names, self.shapes)
 
     def __add__(self, other: "Schedule") -> "Schedule":
-        names = {name: place for place, name in enumerate(dict.fromkeys(self.names + other.names))}
-        joined = np.concatenate([self.failures, other.failures])
-        joined["tensor"][len(self) :] += len(self.names)
-        joined["tensor"] = np.array([names[name] for name in self.names + other.names])[joined["tensor"]]
-        return Schedule(joined, list(names), self.shapes + other.shapes)
+        return Schedule.join([self, other])
+
+    @staticmethod
+    def join(schedules: Sequence["Schedule"]) -> "Schedule":
+        """The rows of one schedule after another."""
+        every_name = [name for schedule in schedules for name in schedule.names]
+        places = {name: place for place, name in enumerate(dict.fromkeys(every_name))}
+        # As plain bytes the records are copied whole, and not field by field.
+        failures = np.frombuffer(bytearray().join(each.failures.tobytes() for each in schedules), FAILURE)
+        firsts = np.cumsum([0, *(len(each.names) for each in schedules[:-1])])
+        among_all = failures["tensor"] + firsts.repeat([len(each) for each in schedules])
+        failures["tensor"] = np.array([places[name] for name in every_name], int)[among_all]
+        return Schedule(failures, list(places), tuple(shape for each in schedules for shape in each.shapes))
+
+    @property
+    def kinds(self) -> set[str]:
+        """The names of the faults that occur."""
+        return {name.decode() for name in set(self.failures["fault"].tolist())}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and self.to_frame().equals(other.to_frame())
