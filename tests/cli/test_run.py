@@ -11,29 +11,20 @@ from report.sample import NAMES, Sample
 from typer.testing import CliRunner
 
 from outlast import FIT, Exactly, InputError, Poisson, Wear
-from outlast.cli import common as c
+from outlast.cli.options import Failures, Match, Running, Subject, command
+from outlast.cli.run import Run
 
 app = typer.Typer()
 app.callback()(lambda: None)
 
 
 @app.command()
+@command
 def sample(
-    ctx: typer.Context,
-    data: c.Data = "iris",
-    model: c.Model = None,
-    weights: c.Weights = None,
-    device: c.Device = "cpu",
-    match: c.Match = None,
-    exact: bool = False,
-    chip: Path | None = None,
-    seed: c.Seed = 0,
-    out: c.Out = None,
-    as_json: c.Json = False,
-    workers: c.Workers = None,
+    subject: Subject, running: Running, match: Match = None, exact: bool = False, chip: Path | None = None
 ):
     print("noise from the user's code")
-    c.Run(ctx, *c.load(data, None, None, model, weights, device), writes=["model.bin"]).present(Sample(seed))
+    Run(running, *subject.load(), writes=["model.bin"]).present(Sample(running.seed))
 
 
 @pytest.fixture(autouse=True)
@@ -94,23 +85,23 @@ def test_a_named_folder_keeps_its_first_result():
 
 def test_the_recorded_command_repeats_the_run():
     first = json.loads(run("--match", "a b*", "--match", "c", "--exact", "--workers", "2", "--json").stdout)
-    assert first["command"] == "outlast sample iris --match 'a b*' --match c --exact --seed 0"
+    assert first["command"] == "outlast sample digits --seed 0 --match 'a b*' --match c --exact"
     assert json.loads(run(*shlex.split(first["command"])[2:], "--json").stdout) == first
 
 
 def test_the_wear_options():
-    assert c.wear("dead") == Wear("dead")
-    assert c.wear("stuck", "links, biases", ["a"], ["b"], fraction=0.5) == Wear(
+    assert Failures().wear() == Wear("dead")
+    assert Failures("stuck", "links, biases", ["a"], ["b"], fraction=0.5).wear() == Wear(
         "stuck", ["links", "biases"], Exactly(fraction=0.5), match="a", exclude="b"
     )
-    assert c.wear("dead", rate=1e-6).when == Poisson(1e-6, per_component=True)
-    assert c.wear("dead", fit=10, hours=5).when == FIT(10, 5)
+    assert Failures(rate=1e-6).wear().when == Poisson(1e-6, per_component=True)
+    assert Failures(fit=10, hours=5).wear().when == FIT(10, 5)
 
 
 @pytest.mark.parametrize("options", [{"fraction": 0.1, "rate": 0.1}, {"fit": 1}, {"hours": 1}, {"rate": -1}])
 def test_wear_options_that_do_not_go_together(options):
     with pytest.raises(InputError):
-        c.wear("dead", **options)
+        Failures(**options).wear()
 
 
 def test_weights_need_a_model():
@@ -119,14 +110,21 @@ def test_weights_need_a_model():
 
 
 def test_the_options_import_nothing_heavy():
-    code = "import sys, outlast.cli.common; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
+    code = "import sys, outlast.cli.run; print({'torch', 'numpy', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_file_that_the_users_code_leaves_open_is_flushed_at_exit():
+    Path("net.py").write_text("log = open('log.txt', 'w')\ndef build(): log.write('built')")
+    code = "from outlast.cli.app import main; main()"
+    subprocess.run([sys.executable, "-c", code, "assess", "--model", "net.py:build"], capture_output=True)
+    assert Path("log.txt").read_text() == "built"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_data_and_model_go_to_the_gpu():
     Path("net.py").write_text("import torch\nmodel = torch.nn.Linear(4, 3)")
-    data, model = c.load("iris", None, None, "net.py:model", None, "cuda")
+    data, model = Subject("iris", model="net.py:model", device="cuda").load()
     assert data.inputs.is_cuda
     assert data.targets.is_cuda
     assert model.weight.is_cuda

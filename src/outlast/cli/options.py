@@ -1,0 +1,191 @@
+"""The options that commands share, in groups, and the decorator that hands a command its groups.
+
+The library is imported inside the functions, so that `--help` answers at once.
+"""
+
+import gc
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass, fields
+from functools import cache, wraps
+from importlib import import_module
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import typer
+
+from outlast.cli.terminal import tell
+from outlast.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from outlast.faults.wear import Wear
+    from outlast.files.dataset import Dataset
+
+SUBJECT, FAILURES, RUNNING = "Data and model", "Failures", "Running"  # The panels of `--help`.
+
+_DATA = (
+    "digits, iris or spheres; a CSV, TSV, Parquet, .npz or IDX file; a folder of images; or lines of text."
+)
+_TARGET = "The column to predict: by default the last. `none` if there is none."
+_TASK = "classification or regression; by default, as the target suggests."
+_MODEL = "file.py:function, package.module:function, hf:NAME, a Hugging Face folder, or a saved model."
+_FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit."
+_OUT = "Where to write; by default a new folder in outlast-results."
+
+
+def option(panel: str, metavar: str, help: str, **more: Any) -> Any:
+    """An option that takes a value, and is named after its parameter."""
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, **more)
+
+
+def split_list(text: str) -> list[str]:
+    """The items of a list written with commas."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The data and the model."""
+
+    data: Annotated[str, typer.Argument(metavar="[DATA]", help=_DATA)] = "digits"
+    target: Annotated[str | None, option(SUBJECT, "COLUMN", _TARGET)] = None
+    task: Annotated[str | None, option(SUBJECT, "KIND", _TASK)] = None
+    ignore: Annotated[
+        list[str] | None, option(SUBJECT, "COLUMN", "A column to leave out. May be repeated.")
+    ] = None
+    model: Annotated[str | None, option(SUBJECT, "SPEC", _MODEL)] = None
+    weights: Annotated[
+        Path | None, option(SUBJECT, "FILE", "Weights for --model: safetensors or a state dict.")
+    ] = None
+    device: Annotated[str, option(SUBJECT, "NAME", "cpu, cuda, cuda:1 and so on.")] = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.weights is not None and self.model is None:
+            raise InputError("--weights needs --model, which builds the network that they belong to.")
+
+    def load(self) -> "tuple[Dataset, nn.Module | None]":
+        """The data and, if one is named, the model: checked against each other, and on the device."""
+        from outlast.files.data import load_data
+        from outlast.files.models import as_device, load_model
+
+        device = as_device(self.device)
+        model = None if self.model is None else load_model(self.model, self.weights)
+        dataset = load_data(self.data, self.target, self.task, ignore=self.ignore or (), model=model)
+        for note in dataset.notes:
+            tell(note)
+        return dataset.to(device), None if model is None else model.to(device)
+
+
+Fault: TypeAlias = Annotated[str, option(FAILURES, "NAME", _FAULT)]
+On: TypeAlias = Annotated[
+    str, option(FAILURES, "PARTS", "links, biases, gains, parameters or nodes, with commas between.")
+]
+Match: TypeAlias = Annotated[
+    list[str] | None, option(FAILURES, "PATTERN", "Strike only tensors so named. May be repeated.")
+]
+Exclude: TypeAlias = Annotated[
+    list[str] | None, option(FAILURES, "PATTERN", "Spare tensors so named. May be repeated.")
+]
+
+
+@dataclass(frozen=True)
+class Failures:
+    """What fails, where, and how often."""
+
+    fault: Fault = "dead"
+    on: On = "links"
+    match: Match = None
+    exclude: Exclude = None
+    fraction: Annotated[
+        float | None, option(FAILURES, "SHARE", "The share of components that fail, from 0 to 1.")
+    ] = None
+    rate: Annotated[
+        float | None, option(FAILURES, "NUMBER", "Failures per component for each input served.")
+    ] = None
+    fit: Annotated[
+        float | None, option(FAILURES, "NUMBER", "Failures per component in 10⁹ hours. Needs --hours.")
+    ] = None
+    hours: Annotated[float | None, option(FAILURES, "NUMBER", "The length of the mission.")] = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in (self.fraction, self.rate, self.fit)) > 1:
+            raise InputError("Give only one of --fraction, --rate and --fit.")
+        if (self.fit is None) != (self.hours is None):
+            raise InputError("--fit and --hours go together: a failure rate, and the length of the mission.")
+
+    def wear(self) -> "Wear":
+        """The same as a Wear. With no rate among the options, its `when` is None."""
+        from outlast.faults.timing import FIT, Exactly, Poisson, Timing
+        from outlast.faults.wear import Wear
+
+        when: Timing | None = None
+        if self.fraction is not None:
+            when = Exactly(fraction=self.fraction)
+        elif self.rate is not None:
+            when = Poisson(self.rate, per_component=True)
+        elif self.fit is not None and self.hours is not None:
+            when = FIT(self.fit, self.hours)
+        return Wear(self.fault, split_list(self.on), when, match=self.match or (), exclude=self.exclude or ())
+
+
+@dataclass(frozen=True)
+class Running:
+    """How to run, and where to write. Of these, only the seed changes the answer."""
+
+    context: typer.Context
+    seed: Annotated[int, option(RUNNING, "N", "Fixes every random choice.", min=0, max=2**32 - 1)] = 0
+    out: Annotated[Path | None, option(RUNNING, "DIR", _OUT)] = None
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the result as JSON, alone.", rich_help_panel=RUNNING)
+    ] = False
+    workers: Annotated[
+        int | None, option(RUNNING, "N", "Processes to use; by default one for each core.")
+    ] = None
+    scheduler: Annotated[
+        str | None, option(RUNNING, "ADDRESS", "Run on the Dask cluster at this address.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.as_json:  # Whatever the user's model prints goes to standard error, so the JSON stands alone.
+            self.context.meta["stdout"] = sys.stdout
+            self.context.with_resource(redirect_stdout(sys.stderr))
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """A function as Typer should see it: a parameter that is one of the groups above becomes its fields."""
+    groups: dict[str, Any] = {}
+    parameters: list[Parameter] = []
+    for name, parameter in signature(function).parameters.items():
+        if parameter.annotation in (Subject, Failures, Running):
+            groups[name] = parameter.annotation
+            parameters += signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(function, assigned=("__name__", "__doc__"))
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        _import_libraries()
+        function(**values)
+
+    flat = Signature([parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters])
+    call.__signature__ = flat  # type: ignore[attr-defined]
+    return call
+
+
+@cache
+def _import_libraries() -> None:
+    """Hide the libraries from the garbage collector, which would spend a second on them, mostly at exit.
+
+    This comes before any of the user's code runs, since a frozen file would never be flushed.
+    """
+    gc.disable()
+    for name in ("torch", "pandas", "scipy.special", "matplotlib.figure"):
+        import_module(name)
+    gc.freeze()
+    gc.enable()

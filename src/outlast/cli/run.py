@@ -1,0 +1,91 @@
+"""One run of a command: its folder, its jobs, and presenting its result."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from outlast.cli.options import Running
+from outlast.cli.terminal import show, tell
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from outlast.files.dataset import Dataset
+    from outlast.report.result import Result
+
+# The options that leave the answer as it is.
+_HOW_TO_RUN = ("out", "as_json", "workers", "scheduler")
+
+
+class Run:
+    """The `folder` that a command writes to, and the `jobs` that do its work.
+
+    `writes` names the command's own files there, so that it cannot overwrite a user's file of that name.
+    """
+
+    def __init__(
+        self,
+        running: Running,
+        dataset: "Dataset | None" = None,
+        model: "nn.Module | None" = None,
+        writes: Sequence[str] = (),
+    ) -> None:
+        from importlib.metadata import version
+
+        from outlast.jobs.digest import digest
+        from outlast.jobs.jobs import Jobs
+        from outlast.report.result import Origin, require_free
+
+        context, self._running = running.context, running
+        line = _command_line(context)
+        key = digest(line, _named_files(context), dataset, model, version("outlast"))
+        self._origin = Origin(line, key, () if dataset is None else dataset.notes)
+        self.folder = running.out or Path("outlast-results", f"{context.info_name}-{key[:10]}")
+        require_free(self.folder, key, writes)
+        self.jobs = Jobs(
+            running.workers, progress=True, folder=self.folder / "tasks", scheduler=running.scheduler
+        )
+
+    def present(self, result: "Result") -> None:
+        """Write a result's files, and print it."""
+        try:
+            result.save(self.folder, self._origin)
+        finally:  # A full disk does not hide the answer.
+            if self._running.as_json:
+                typer.echo(result.to_json(self._origin), file=self._running.context.meta["stdout"])
+            else:
+                show(result)
+        tell(f"Report: {self.folder / 'report.html'}")
+
+    def save_model(self, model: "nn.Module", dataset: "Dataset") -> None:
+        """Write the model that the answer is about."""
+        from outlast.files.saved import FILE_NAME, save
+
+        save(model, self.folder / FILE_NAME, data=dataset)
+        tell(f"Model: {self.folder / FILE_NAME}")
+
+
+def _named_files(context: typer.Context) -> list[bytes]:
+    """What the options' files hold, such as a fault map. The data and the model stand for their own."""
+    values = [value for name, value in context.params.items() if name not in ("weights", *_HOW_TO_RUN)]
+    return [value.read_bytes() for value in values if isinstance(value, Path)]
+
+
+def _command_line(context: typer.Context) -> str:
+    """The command that gives the same answer again."""
+    words = ["outlast", str(context.info_name)]
+    for parameter in context.command.params:
+        value = context.params.get(parameter.name or "")
+        is_option = parameter.param_type_name == "option"
+        is_default = value is None or (is_option and value == parameter.default and parameter.name != "seed")
+        if is_default or parameter.name in _HOW_TO_RUN:
+            continue
+        if isinstance(value, bool):
+            words.append(parameter.opts[0] if value else parameter.secondary_opts[0])
+            continue
+        for item in value if isinstance(value, list | tuple) else [value]:
+            words += [parameter.opts[0], str(item)] if is_option else [str(item)]
+    return shlex.join(words)
