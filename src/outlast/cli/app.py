@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from outlast.cli.assess import assess, sweep
-from outlast.cli.common import printable
 from outlast.cli.harden import harden
 from outlast.cli.lifetime import lifetime
 from outlast.cli.reproduce import reproduce
+from outlast.cli.terminal import tell
 from outlast.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -37,5 +37,5 @@ def main() -> None:
     try:
         app()
     except (InputError, OSError) as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
+        tell(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from outlast.cli import common as c
+from outlast.cli.options import Failures, Running, Subject, command, split_list
+from outlast.cli.run import Run
 from outlast.errors import InputError
 
 _STRATEGIES = (
@@ -14,14 +15,11 @@ _STRATEGIES = (
 )
 
 
+@command
 def lifetime(
-    ctx: typer.Context,
-    data: c.Data = "digits",
-    target: c.Target = None,
-    task: c.Task = None,
-    ignore: c.Ignore = None,
-    model: c.Model = None,
-    weights: c.Weights = None,
+    subject: Subject,
+    failures: Failures,
+    running: Running,
     hidden: Annotated[
         str | None, typer.Option(metavar="SIZES", help="Hidden layers of the members to train: 64, or 64,32.")
     ] = None,
@@ -32,46 +30,33 @@ def lifetime(
     runs: Annotated[int, typer.Option(metavar="N", help="Lives to simulate for each strategy.")] = 16,
     horizon: Annotated[int | None, typer.Option(metavar="INPUTS", help="How many inputs to serve.")] = None,
     drop: Annotated[float, typer.Option(metavar="SHARE", help="The loss of score that ends a life.")] = 0.05,
-    fault: c.Fault = "dead",
-    on: c.On = "links",
-    match: c.Match = None,
-    exclude: c.Exclude = None,
-    fraction: c.Fraction = None,
-    rate: c.Rate = None,
-    fit: c.Fit = None,
-    hours: c.Hours = None,
-    seed: c.Seed = 0,
-    device: c.Device = "cpu",
-    out: c.Out = None,
-    as_json: c.Json = False,
-    workers: c.Workers = None,
-    scheduler: c.Scheduler = None,
 ) -> None:
     """How long will it last, and which protection buys most?"""
-    sizes = c.split_list("64" if hidden is None else hidden)
+    sizes = split_list("64" if hidden is None else hidden)
     if not all(size.isdecimal() for size in sizes):
         raise InputError(f"--hidden takes whole numbers with commas between, such as 64,32; got {hidden!r}.")
-    if hidden is not None and model is not None:
+    if hidden is not None and subject.model is not None:
         raise InputError("--hidden shapes the members that Outlast trains, so it cannot go with --model.")
-    wear = c.wear(fault, on, match, exclude, fraction, rate, fit, hours)
+    wear = failures.wear()
 
     import outlast
+    from outlast.files.saved import FILE_NAME
     from outlast.life.members import Untrained
     from outlast.life.strategies import DEFAULT
 
     untrained = Untrained(5 if members is None else members, tuple(map(int, sizes)))
-    dataset, module = c.load(data, target, task, model, weights, device, ignore)
-    run = c.Run(ctx, dataset, module, writes=[c.MODEL_FILE])
+    dataset, module = subject.load()
+    run = Run(running, dataset, module, writes=[FILE_NAME])
     if module is not None:
         networks = [module] if members is None else [copy.deepcopy(module) for _ in range(members)]
     life = outlast.lifetime(
         untrained if module is None else networks,
         dataset,
         wear,
-        strategies=DEFAULT if strategies is None else c.split_list(strategies),
+        strategies=DEFAULT if strategies is None else split_list(strategies),
         horizon=horizon,
         runs=runs,
-        seed=seed,
+        seed=running.seed,
         drop=drop,
         jobs=run.jobs,
     )

@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
-from outlast.cli import common as c
+from outlast.cli.options import Running, command
+from outlast.cli.run import Run
 
 
+@command
 def reproduce(
-    ctx: typer.Context,
+    running: Running,
     paper: Annotated[str, typer.Argument(metavar="PAPER", help="ghosh-tanaka or lincoln-skrzypek.")],
     runs: Annotated[
         int | None, typer.Option(metavar="N", help="Repeats: 512 for ghosh-tanaka, 64 for lincoln-skrzypek.")
@@ -16,14 +18,9 @@ def reproduce(
     steepness: Annotated[
         float, typer.Option(metavar="SLOPE", help="Of every sigmoid: 1 / θ₀, from 0.1 to 10.")
     ] = 1.0,
-    seed: c.Seed = 0,
-    out: c.Out = None,
-    as_json: c.Json = False,
-    workers: c.Workers = None,
-    scheduler: c.Scheduler = None,
 ) -> None:
     """Rerun a paper's experiments, and see which of its claims hold."""
     from outlast.papers.reproduce import reproduce
 
-    run = c.Run(ctx)
-    run.present(reproduce(paper, runs=runs, seed=seed, steepness=steepness, jobs=run.jobs))
+    run = Run(running)
+    run.present(reproduce(paper, runs=runs, seed=running.seed, steepness=steepness, jobs=run.jobs))
