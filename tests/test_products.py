@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from outlast.products import fast_products, linear
 
@@ -39,6 +40,7 @@ def test_a_model_keeps_its_answers_its_errors_and_autocast():
     with fast_products(model):
         torch.testing.assert_close(model(x), wanted)
         torch.testing.assert_close(torch.vmap(model)(x[None])[0], wanted)
+        checkpoint(model, x, use_reentrant=False).sum().backward()
         with torch.autocast("cpu"):
             assert model[0](x).dtype == torch.bfloat16
         with pytest.raises(RuntimeError, match="cannot be multiplied"):

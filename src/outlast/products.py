@@ -41,6 +41,8 @@ def _suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
+        # Checkpointing runs a layer again later, and must then see the same operators.
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     )
 
 
