@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from outlast.stats.rates import bounded_mean
+from outlast.stats.rates import bounded_mean, share_of
 from outlast.stats.strata import Goal, Survey
 
 
@@ -10,6 +10,7 @@ from outlast.stats.strata import Goal, Survey
 def test_equal_weights_give_clopper_and_pearson(events, draws):
     rate, exact = bounded_mean(np.arange(draws) < events), binomtest(events, draws).proportion_ci()
     assert (rate.value, rate.low, rate.high) == pytest.approx((events / draws, exact.low, exact.high))
+    assert share_of(events / draws, draws) == rate
 
 
 def surveyed(sizes, rates, goal, seed):

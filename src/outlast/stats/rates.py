@@ -40,10 +40,9 @@ class Sums:
         total = self.w + self.heaviest
         with np.errstate(divide="ignore", invalid="ignore"):
             mean = (self.wz + self.heaviest * extreme) / total
-            squares = (
-                self.wwzz - 2 * mean * self.wwz + mean**2 * self.ww + (self.heaviest * (extreme - mean)) ** 2
-            )
-            draws = mean * (1 - mean) * total**2 / squares
+            seen = self.wwzz - 2 * mean * self.wwz + mean**2 * self.ww
+            imagined = (self.heaviest * (extreme - mean)) ** 2
+            draws = mean * (1 - mean) * total**2 / (seen + imagined)
             end = betaincinv(mean * draws, (1 - mean) * draws, level)
         return np.where(np.isnan(end), extreme, end)
 
@@ -51,8 +50,16 @@ class Sums:
 def bounded_mean(samples: ArrayLike, least: float = 0, most: float = 1) -> Estimate:
     """The mean of independent samples from [least, most], with an interval that allows for rare ones."""
     z = (np.asarray(samples, dtype=float).ravel() - least) / (most - least)
-    sums = np.array([[len(z)], [z.sum()], [len(z)], [z.sum()], [z @ z], [1]])
-    return Estimate(*(least + (most - least) * Sums(*sums).rates()[:, 0]).tolist())
+    return Estimate(*(least + (most - least) * _equally_weighted(len(z), z.sum(), z @ z)).tolist())
+
+
+def share_of(value: float, draws: float) -> Estimate:
+    """A share with Clopper and Pearson's interval. The number of draws need not be whole."""
+    return Estimate(*_equally_weighted(draws, draws * value, draws * value).tolist())
+
+
+def _equally_weighted(draws: float, total: float, squares: float) -> Floats:
+    return Sums(*np.array([draws, total, draws, total, squares, 1.0])).rates()
 
 
 def complement(rate: Estimate) -> Estimate:
