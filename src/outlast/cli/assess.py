@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from outlast.cli import common as c
+from outlast.cli import options
+from outlast.cli.options import FAILURES, RUNNING, Running, Subject, command, option, split_list
+from outlast.cli.run import Run
 from outlast.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,43 +17,35 @@ if TYPE_CHECKING:
 _OUTCOME, _STOP = "What counts as a change", "When to stop"
 
 
-def _option(panel: str, metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel)
-
-
-Prediction: TypeAlias = Annotated[str, _option(_OUTCOME, "KIND", "class, next-token, logit or probability.")]
+Prediction: TypeAlias = Annotated[str, option(_OUTCOME, "KIND", "class, next-token, logit or probability.")]
 Tolerance: TypeAlias = Annotated[
-    float | None, _option(_OUTCOME, "AMOUNT", "For regression: how far an output may move.")
+    float | None, option(_OUTCOME, "AMOUNT", "For regression: how far an output may move.")
 ]
 Bits: TypeAlias = Annotated[
-    str | None, _option("Failures", "BITS", "The bits that can fail, such as 23-30 or 30,31. By default all.")
+    str | None, option(FAILURES, "BITS", "The bits that can fail, such as 23-30 or 30,31. By default all.")
 ]
 On: TypeAlias = Annotated[
     str,
-    _option("Failures", "PARTS", "activations; or links, biases, gains, parameters or nodes, with commas."),
+    option(FAILURES, "PARTS", "activations; or links, biases, gains, parameters or nodes, with commas."),
 ]
 
 
+@command
 def assess(
-    ctx: typer.Context,
-    data: c.Data = "digits",
-    target: c.Target = None,
-    task: c.Task = None,
-    ignore: c.Ignore = None,
-    model: c.Model = None,
-    weights: c.Weights = None,
-    fault: c.Fault = "bitflip",
+    subject: Subject,
+    running: Running,
+    fault: options.Fault = "bitflip",
     bits: Bits = None,
     on: On = "links",
-    match: c.Match = None,
-    exclude: c.Exclude = None,
+    match: options.Match = None,
+    exclude: options.Exclude = None,
     prediction: Prediction = "class",
     tolerance: Tolerance = None,
     relative_margin: Annotated[
-        float | None, _option(_STOP, "SHARE", "At an interval within this share of the rate. By default 0.1.")
+        float | None, option(_STOP, "SHARE", "At an interval within this share of the rate. By default 0.1.")
     ] = None,
-    margin: Annotated[float | None, _option(_STOP, "RATE", "At an interval within this of the rate.")] = None,
-    budget: Annotated[int | None, _option(_STOP, "PAIRS", "After this many (fault, input) pairs.")] = None,
+    margin: Annotated[float | None, option(_STOP, "RATE", "At an interval within this of the rate.")] = None,
+    budget: Annotated[int | None, option(_STOP, "PAIRS", "After this many (fault, input) pairs.")] = None,
     exhaustive: Annotated[
         bool,
         typer.Option("--exhaustive", help="After every fault has met every input.", rich_help_panel=_STOP),
@@ -59,26 +53,20 @@ def assess(
     any_input: Annotated[
         bool, typer.Option("--any-input", help="Also find the share of faults that corrupt any input.")
     ] = False,
-    memory: Annotated[float, _option("Running", "GB", "The most that each worker's caches may take.")] = 2,
-    seed: c.Seed = 0,
-    device: c.Device = "cpu",
-    out: c.Out = None,
-    as_json: c.Json = False,
-    workers: c.Workers = None,
-    scheduler: c.Scheduler = None,
+    memory: Annotated[float, option(RUNNING, "GB", "The most that each worker's caches may take.")] = 2,
 ) -> None:
     """Where does it break, and how often? Tries one fault at a time."""
     import outlast
 
     kind = _fault(fault, bits)
-    dataset, module = c.load(data, target, task, model, weights, device, ignore)
-    run = c.Run(ctx, dataset, module)
-    dataset, module = _subject(dataset, module, seed, run)
+    dataset, module = subject.load()
+    run = Run(running, dataset, module)
+    dataset, module = _under_test(dataset, module, running.seed, run)
     result = outlast.assess(
         module,
         dataset.inputs,
         kind,
-        on=c.split_list(on),
+        on=split_list(on),
         match=match or (),
         exclude=exclude or (),
         relative_margin=relative_margin,
@@ -90,41 +78,31 @@ def assess(
         prediction=prediction,
         tolerance=tolerance,
         memory=memory * 1e9,
-        seed=seed,
+        seed=running.seed,
         jobs=run.jobs,
     )
     run.present(result)
 
 
+@command
 def sweep(
-    ctx: typer.Context,
-    data: c.Data = "digits",
-    target: c.Target = None,
-    task: c.Task = None,
-    ignore: c.Ignore = None,
-    model: c.Model = None,
-    weights: c.Weights = None,
-    fault: c.Fault = "bitflip",
+    subject: Subject,
+    running: Running,
+    fault: options.Fault = "bitflip",
     bits: Bits = None,
-    on: c.On = "links",
-    match: c.Match = None,
-    exclude: c.Exclude = None,
+    on: options.On = "links",
+    match: options.Match = None,
+    exclude: options.Exclude = None,
     rates: Annotated[
-        str | None, _option("Failures", "SHARES", "Bit error rates or failed fractions, such as 1e-6,1e-5.")
+        str | None, option(FAILURES, "SHARES", "Bit error rates or failed fractions, such as 1e-6,1e-5.")
     ] = None,
     runs: Annotated[int, typer.Option(metavar="N", help="Devices to simulate.")] = 32,
     prediction: Prediction = "class",
     tolerance: Tolerance = None,
-    seed: c.Seed = 0,
-    device: c.Device = "cpu",
-    out: c.Out = None,
-    as_json: c.Json = False,
-    workers: c.Workers = None,
-    scheduler: c.Scheduler = None,
 ) -> None:
     """How many faults at once can it take? Scores it at a range of fault rates."""
     try:
-        grid = None if rates is None else [float(rate) for rate in c.split_list(rates)]
+        grid = None if rates is None else [float(rate) for rate in split_list(rates)]
     except ValueError as error:
         raise InputError(
             f"--rates takes numbers with commas between, such as 1e-6,1e-5; got {rates!r}."
@@ -133,22 +111,22 @@ def sweep(
     import outlast
 
     kind = _fault(fault, bits)
-    dataset, module = c.load(data, target, task, model, weights, device, ignore)
-    run = c.Run(ctx, dataset, module)
-    dataset, module = _subject(dataset, module, seed, run)
+    dataset, module = subject.load()
+    run = Run(running, dataset, module)
+    dataset, module = _under_test(dataset, module, running.seed, run)
     result = outlast.sweep(
         module,
         dataset.inputs,
         kind,
         rates=grid,
         runs=runs,
-        on=c.split_list(on),
+        on=split_list(on),
         match=match or (),
         exclude=exclude or (),
         labels=dataset.targets,
         prediction=prediction,
         tolerance=tolerance,
-        seed=seed,
+        seed=running.seed,
         jobs=run.jobs,
     )
     run.present(result)
@@ -161,7 +139,7 @@ def _fault(name: str, bits: str | None) -> Any:
         return name
     if name not in ("bitflip", "stuckbit"):
         raise InputError(f"--bits goes with the faults bitflip and stuckbit, not with {name}.")
-    spans = [item.split("-", 1) for item in c.split_list(bits)]
+    spans = [item.split("-", 1) for item in split_list(bits)]
     if not all(end.isdecimal() and int(end) < 64 for span in spans for end in span):
         raise InputError(f"--bits takes bits from 0 to 63 or ranges of them, such as 23-30,31; got {bits!r}.")
     ends = [sorted(map(int, span)) for span in spans]
@@ -169,8 +147,8 @@ def _fault(name: str, bits: str | None) -> Any:
     return BitFlip(chosen) if name == "bitflip" else StuckBit(bits=chosen)
 
 
-def _subject(
-    dataset: "Dataset", module: "nn.Module | None", seed: int, run: c.Run
+def _under_test(
+    dataset: "Dataset", module: "nn.Module | None", seed: int, run: Run
 ) -> "tuple[Dataset, nn.Module]":
     """The user's model and data, or else a small network trained on some rows, and the other rows."""
     from outlast.life.members import Untrained
