@@ -1,6 +1,7 @@
 import copy
 import itertools
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -35,6 +36,18 @@ def network(source):
 def test_an_edit_to_the_users_code_changes_it(edit):
     assert digest(network(SOURCE)) == digest(network("# A comment.\n" + SOURCE))
     assert digest(network(SOURCE)) != digest(network(SOURCE.replace(*edit)))
+
+
+def test_an_edit_to_a_module_that_the_users_code_names_changes_it():
+    def caller(source):
+        package, scope = types.ModuleType("mine"), {"__name__": "notebook"}
+        package.helpers, package.mine = types.ModuleType("mine.helpers"), package
+        exec(source, vars(package.helpers))
+        exec("def forward(x): return mine.helpers.squash(x)", scope)
+        scope["mine"] = package
+        return scope["forward"]
+
+    assert digest(caller(SOURCE)) == digest(caller(SOURCE)) != digest(caller(SOURCE.replace("tanh", "relu")))
 
 
 def test_different_values_differ():

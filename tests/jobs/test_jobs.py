@@ -14,6 +14,7 @@ from torch import nn
 from outlast import InputError
 from outlast.jobs import local, memory
 from outlast.jobs.jobs import Jobs
+from outlast.jobs.store import Store
 
 forks = pytest.mark.skipif(not local.can_fork(), reason="workers are not forked here")
 
@@ -162,6 +163,19 @@ def test_a_damaged_result_is_computed_again(tmp_path):
     content[200] ^= 1
     flipped.write_bytes(content)
     np.testing.assert_array_equal(column(run(Jobs(1, folder=tmp_path)), "y"), column(whole, "y"))
+
+
+def test_no_flipped_bit_in_a_stored_result_goes_unseen(tmp_path):
+    store = Store(tmp_path, "job")
+    store.put("task", {"long": np.arange(1000.0), "short": np.ones(3)})
+    (path,) = tmp_path.rglob("*.npz")
+    whole = path.read_bytes()
+    assert store.get("task")["long"].tolist() == list(range(1000))
+    for place in range(-300, 200):
+        content = bytearray(whole)
+        content[place] ^= 1
+        path.write_bytes(content)
+        assert store.get("task") is None
 
 
 def test_a_full_disk_leaves_only_whole_results(tmp_path, monkeypatch):

@@ -116,8 +116,20 @@ def _code_parts(value: Any) -> Any:
     closure = [cell.cell_contents for cell in value.__closure__ or ()]
     if release:
         return value.__qualname__, release, closure
-    used = {name: value.__globals__.get(name) for name in _names(value.__code__)}
-    return value.__code__, value.__defaults__, value.__kwdefaults__, closure, used
+    return value.__code__, value.__defaults__, value.__kwdefaults__, closure, _globals_used(value)
+
+
+def _globals_used(function: FunctionType) -> list[tuple[str, Any]]:
+    """What a function's names stand for in its own module, and in the user's modules that it names."""
+    names, scopes, used = _names(function.__code__), [function.__globals__], []
+    for scope in scopes:
+        found = [(name, scope[name]) for name in names if name in scope]
+        used += found
+        for _, value in found:
+            is_users = isinstance(value, ModuleType) and not _release(value.__name__)
+            if is_users and not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
+    return used
 
 
 def _is_behaviour(name: str, attribute: object) -> bool:

@@ -14,7 +14,7 @@ from loky import cpu_count
 
 from outlast.errors import InputError, require_count
 from outlast.jobs.local import Local
-from outlast.jobs.memory import memory_limit, require_memory
+from outlast.jobs.memory import fitting, require_memory
 from outlast.jobs.progress import progress_bar
 from outlast.jobs.store import Arrays as Arrays
 from outlast.jobs.store import Store
@@ -77,8 +77,11 @@ class Pool(Generic[State]):
     def __init__(
         self, jobs: Jobs, worker: Worker[State], worker_bytes: int, store: Store | None, cleanup: ExitStack
     ) -> None:
-        self._jobs, self._worker, self._worker_bytes = jobs, worker, worker_bytes
-        self._store, self._cleanup = store, cleanup
+        self._jobs = jobs
+        self._worker = worker
+        self._worker_bytes = worker_bytes
+        self._store = store
+        self._cleanup = cleanup
 
     @property
     def state(self) -> State:
@@ -114,4 +117,4 @@ class Pool(Generic[State]):
         if multiprocessing.current_process().daemon:  # Such a process may have no children.
             return 1
         wanted = self._jobs.workers or (1 if self._worker.on_accelerator else cpu_count())
-        return max(1, min(wanted, memory_limit() // self._worker_bytes)) if self._worker_bytes else wanted
+        return fitting(wanted, self._worker_bytes)

@@ -9,6 +9,7 @@ from outlast.errors import InputError
 
 _GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_TRIFLE = 2**25  # Bytes. A job that needs no more is over in little more time than it takes to ask.
 
 
 def memory_limit() -> int:
@@ -19,11 +20,18 @@ def memory_limit() -> int:
 
 def require_memory(what: str, needed: float) -> None:
     """Refuse something that needs more bytes than there are, and state the limit."""
-    if needed > (limit := memory_limit()):
+    if needed > _TRIFLE and needed > (limit := memory_limit()):
         raise InputError(
             f"{what[:1].upper()}{what[1:]} would need about {decimal(int(needed))} of memory; "
             f"the limit is the {decimal(limit)} that is free."
         )
+
+
+def fitting(wanted: int, each: int) -> int:
+    """How many of the `wanted` workers fit, at `each` bytes apiece. One always may try."""
+    if wanted == 1 or wanted * each <= _TRIFLE:
+        return wanted
+    return max(1, min(wanted, memory_limit() // each))
 
 
 def _caps() -> list[int]:

@@ -1,6 +1,7 @@
 """Finished tasks on disk, one file each."""
 
-import zipfile
+import hashlib
+import io
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outlast.jobs.atomic import replacing
+from outlast.jobs.atomic import write_atomically
 from outlast.jobs.digest import digest, own_source
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
-VERSION = 1
+VERSION = 2
+_CHECKSUM_BYTES = 32  # They follow the archive, whose own checksums leave out its names and directory.
 
 
 class Store:
@@ -25,18 +27,21 @@ class Store:
 
     def get(self, task: object) -> Arrays | None:
         """A task's result; None if it is missing or fails its checksum, so that it is computed again."""
-        try:
-            with self._path(task).open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                return {name.removeprefix("_"): archive[name] for name in archive}
-        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+        path = self._path(task)
+        content = path.read_bytes() if path.exists() else b""
+        archive, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+        if hashlib.sha256(archive).digest() != checksum:
             return None
+        with np.load(io.BytesIO(archive), allow_pickle=False) as arrays:
+            return {name.removeprefix("_"): arrays[name] for name in arrays}
 
     def put(self, task: object, result: Arrays) -> None:
         """Keep a task's result."""
         # The prefix keeps results apart from the arguments of `savez`.
         arrays: dict[str, Any] = {f"_{name}": array for name, array in result.items()}
-        with replacing(self._path(task)) as scratch, scratch.open("wb") as file:
-            np.savez(file, **arrays)
+        np.savez(file := io.BytesIO(), **arrays)
+        archive = file.getvalue()
+        write_atomically(self._path(task), archive + hashlib.sha256(archive).digest())
 
     def _path(self, task: object) -> Path:
         return self._folder / f"{digest(task)[:24]}.npz"
