@@ -177,6 +177,14 @@ def test_a_failed_fit_names_its_cause_and_changes_nothing(settings, y, cause):
     np.testing.assert_array_equal(np.random.get_state()[1], numpy_state)  # noqa: NPY002
 
 
+@pytest.mark.parametrize("kind", [MLPRegressor, ClusterRegressor])
+def test_float32_inputs_get_the_same_answers_however_far_they_are_from_zero(kind):
+    x = np.tile(REAL_X + 1e4, (8, 1)).astype(np.float32)  # More rows than are answered at once.
+    model = kind(epochs=5, random_state=0).fit(REAL_X + 1e4, REAL_Y + 1e9)
+    np.testing.assert_allclose(model.predict(x) - 1e9, model.predict(x.astype(float)) - 1e9, atol=1e-4)
+    np.testing.assert_allclose(model.predict(x)[-600:] - 1e9, model.predict(x[:600]) - 1e9, atol=1e-4)
+
+
 def test_a_small_noisy_table_gets_more_weight_decay():
     x, y = load_diabetes(return_X_y=True)
     default, light = (

@@ -3,8 +3,8 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -15,45 +15,35 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 from torch import Tensor, nn
 
 from outlast.errors import require_choice, require_count
-from outlast.estimators.dense import ACTIVATIONS, InDouble, build_in, network, permanent, standardising
+from outlast.estimators.dense import ACTIVATIONS, InDouble, build_in, network, permanent
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
-from outlast.files.scaling import Scale
+from outlast.files.scaling import Scale, standardising
+from outlast.products import fast_products
 from outlast.training.resampled import Resampled
 from outlast.training.rules import Backprop
 from outlast.training.train import train
 
 FLOATS = [np.float64, np.float32]
-_ROWS_AT_ONCE = 2048
+_BYTES_AT_ONCE, _FEWEST_AT_ONCE = 2**20, 256  # Of a layer's activations, which stay in the cache; and rows.
 _RATE = 0.015  # For each row in a batch.
 _MAX_NORM = 5.0  # So that no outlier or learning rate can make training diverge.
 
 
+@dataclass(eq=False, repr=False)
 class Perceptrons(BaseEstimator):  # type: ignore[misc]
     """One or several multi-layer perceptrons behind a scaling of the inputs. `tasks` supplies the targets."""
 
-    n_iter_: int
-    _loss: str
-    _rows_seen: int
-    _caution: float
-
-    def __init__(
-        self,
-        hidden: int | tuple[int, ...] = (128,),
-        *,
-        activation: str = "leaky_relu",
-        learning_rate: float | None = None,
-        momentum: float = 0.0,
-        weight_decay: float | None = None,
-        epochs: int | None = None,
-        batch_size: int = 1,
-        wear: Wear | Schedule | Resampled | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.hidden, self.activation = hidden, activation
-        self.learning_rate, self.momentum, self.weight_decay = learning_rate, momentum, weight_decay
-        self.epochs, self.batch_size = epochs, batch_size
-        self.wear, self.random_state = wear, random_state
+    hidden: int | tuple[int, ...] = (128,)
+    _: KW_ONLY
+    activation: str = "leaky_relu"
+    learning_rate: float | None = None
+    momentum: float = 0.0
+    weight_decay: float | None = None
+    epochs: int | None = None
+    batch_size: int = 1
+    wear: Wear | Schedule | Resampled | None = None
+    random_state: Any = None
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train from fresh weights, while the learning rate falls in a straight line to 0."""
@@ -62,7 +52,7 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
     def to_torch(self) -> nn.Sequential:
         """A float32 copy that takes raw inputs. It gives a classifier's logits, or a regressor's values."""
         check_is_fitted(self)
-        return copy.deepcopy(self._module()).float().eval()
+        return copy.deepcopy(nn.Sequential(OrderedDict(self._layers()))).float().eval()
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "network_")
@@ -89,9 +79,6 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
     def _layers(self) -> dict[str, nn.Module]:
         return {"scale": self._scale, "network": self.network_}
 
-    def _module(self) -> nn.Sequential:
-        return nn.Sequential(OrderedDict(self._layers()))
-
     def _partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         if not self.__sklearn_is_fitted__():
             return self._start(X, y, classes, whole=False)
@@ -111,9 +98,9 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
         X, y = validate_data(new, X, y, dtype=FLOATS, multi_output=True)
         outputs = new._meet_targets(y, classes, names)
         new._rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
-        new._scale = Scale(*standardising(X))
-        sizes = [X.shape[1], *hidden, outputs]
-        new.network_ = new._assemble(lambda: network(sizes, self.activation, new._rng))
+        new._scale = Scale(*standardising(torch.tensor(X, dtype=torch.float64)))
+        new._sizes = [X.shape[1], *hidden, outputs]
+        new.network_ = new._assemble(lambda: network(new._sizes, self.activation, new._rng))
         new.n_iter_ = new._rows_seen = 0
         new._caution = new._caution_for(X, y) if self.weight_decay is None else 0.0
         epochs = _enough_epochs(len(X)) if self.epochs is None else self.epochs
@@ -124,53 +111,57 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
     def _learn(
         self, X: NDArray[Any], y: NDArray[Any], wear: Any, epochs: int, *, anneal: bool
     ) -> list[Schedule]:
-        require_count("batch_size", self.batch_size)
-        rate = self.learning_rate
-        if rate is None:
-            rate = min(_RATE * self.batch_size, 0.3) * (1 - min(self.momentum, 0.99))
-        decay = self.weight_decay
-        if decay is None:  # A normal prior on each weight. A unit one is too strong for a handful of rows.
-            rows = self._rows_seen + len(X)
-            decay = max(1 / max(rows, 300), self._caution / rows)
-        rule = Backprop(
-            rate, self.momentum, loss=self._loss, anneal=anneal, weight_decay=decay, max_norm=_MAX_NORM
-        )
-        members, inputs, seed = self._members(), self._scaled(X), int(self._rng.integers(2**63))
-        data = inputs, self._targets(y)
+        members, inputs = self._members(), self._scaled(X)
         schedules = train(
-            members, data, wear, epochs=epochs, batch_size=self.batch_size, rule=rule, seed=seed
+            members,
+            (inputs, self._targets(y)),
+            wear,
+            epochs=epochs,
+            batch_size=self.batch_size,
+            rule=self._rule(self._rows_seen + len(X), anneal=anneal),
+            seed=int(self._rng.integers(2**63)),
         )
         for member, schedule in zip(members, schedules, strict=True):
             build_in(member, schedule)
-        self.n_iter_, self._rows_seen = self.n_iter_ + epochs, self._rows_seen + len(X)
+        self.n_iter_ += epochs
+        self._rows_seen += len(X)
         self._after_learning(inputs)
         return schedules
+
+    def _rule(self, rows: int, *, anneal: bool) -> Backprop:
+        require_count("batch_size", self.batch_size)
+        rate, decay = self.learning_rate, self.weight_decay
+        if rate is None:
+            rate = min(_RATE * self.batch_size, 0.3) * (1 - min(self.momentum, 0.99))
+        if decay is None:  # A normal prior on each weight. A unit one is too strong for a handful of rows.
+            decay = max(1 / max(rows, 300), self._caution / rows)
+        return Backprop(
+            rate, self.momentum, loss=self._loss, anneal=anneal, weight_decay=decay, max_norm=_MAX_NORM
+        )
 
     def _after_learning(self, inputs: Tensor) -> None:
         pass
 
     def _scaled(self, X: NDArray[Any]) -> Tensor:
-        scaled = torch.empty(X.shape, dtype=torch.float32)
-        for rows, out in zip(_pieces(X), scaled.split(_ROWS_AT_ONCE), strict=True):
-            out.copy_(self._scale(rows))
-        return scaled
+        return self._in_pieces(self._scale, X, torch.empty(X.shape, dtype=torch.float32))
 
     def _outputs(self, X: Any) -> Tensor:
+        """The network's outputs. As in scikit-learn, the arithmetic is in float32 only if the inputs are."""
         check_is_fitted(self)
-        X, module = validate_data(self, X, reset=False, dtype=FLOATS), self._module()
-        with torch.no_grad(), InDouble():
-            answers = map(module, _pieces(X))
-            first = next(answers)
-            # Filled in place, as kept pieces would stop the heap from reusing the activations' memory.
-            outputs: Tensor = first.new_empty(len(X), first.shape[1])
-            for out, answer in zip(outputs.split(_ROWS_AT_ONCE), chain([first], answers), strict=True):
-                out.copy_(answer)
-        return outputs
+        X = validate_data(self, X, reset=False, dtype=FLOATS)
+        is_single = X.dtype == np.float32
+        dtype = torch.float32 if is_single else torch.float64
+        outputs = torch.empty(len(X), self._sizes[-1], dtype=dtype)
+        with torch.no_grad(), fast_products(self.network_) if is_single else InDouble():
+            return self._in_pieces(lambda rows: self.network_(self._scale(rows).to(dtype)), X, outputs)
 
-
-def _pieces(X: NDArray[Any]) -> Iterator[Tensor]:
-    starts = range(0, len(X), _ROWS_AT_ONCE)
-    return (torch.from_numpy(np.array(X[start : start + _ROWS_AT_ONCE], np.float64)) for start in starts)
+    def _in_pieces(self, function: Callable[[Tensor], Tensor], X: NDArray[Any], out: Tensor) -> Tensor:
+        """Fill `out` with a function of the rows, which it gets in float64."""
+        step = max(_BYTES_AT_ONCE // (max(self._sizes) * X.itemsize), _FEWEST_AT_ONCE)
+        for start in range(0, len(X), step):
+            rows = slice(start, start + step)
+            out[rows] = function(torch.from_numpy(np.array(X[rows], np.float64)))
+        return out
 
 
 def _enough_epochs(rows: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -16,41 +17,14 @@ from outlast.estimators.base import FLOATS, Perceptrons
 from outlast.estimators.dense import build_in, permanent
 from outlast.estimators.tasks import Classifier, Regressor
 from outlast.faults.damage import damage
-from outlast.faults.schedule import Schedule
-from outlast.faults.wear import Wear
-from outlast.training.resampled import Resampled
 
 _ANCHORS, _BATCH = 2048, 64
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Clustered(Perceptrons):
-    def __init__(
-        self,
-        hidden: int | tuple[int, ...] = (128,),
-        *,
-        members: int = 5,
-        judge: str = "mean",
-        activation: str = "leaky_relu",
-        learning_rate: float | None = None,
-        momentum: float = 0.0,
-        weight_decay: float | None = None,
-        epochs: int | None = None,
-        batch_size: int = 1,
-        wear: Wear | Schedule | Resampled | None = None,
-        random_state: Any = None,
-    ) -> None:
-        super().__init__(
-            hidden,
-            activation=activation,
-            learning_rate=learning_rate,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            epochs=epochs,
-            batch_size=batch_size,
-            wear=wear,
-            random_state=random_state,
-        )
-        self.members, self.judge = members, judge
+    members: int = 5
+    judge: str = "mean"
 
     def _assemble(self, build: Callable[[], nn.Module]) -> nn.Module:
         require_count("members", self.members)
@@ -76,11 +50,8 @@ class _Clustered(Perceptrons):
                 f"Healing restores what was learnt, so first fit at least {FEWEST} rows with targets."
             )
         inputs = self._scaled(validate_data(self, X, reset=False, dtype=FLOATS))
-        lasting = [
-            (member, permanent(each)) for member, each in zip(self._members(), self.schedules_, strict=True)
-        ]
         with ExitStack() as stack:
-            for member, schedule in lasting:
+            for member, schedule in zip(self._members(), map(permanent, self.schedules_), strict=True):
                 if len(schedule):
                     stack.callback(build_in, member, schedule)
                     stack.enter_context(damage(member, schedule))

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -27,20 +26,11 @@ def network(sizes: Sequence[int], activation: str, rng: np.random.Generator) -> 
     layers: list[nn.Module] = []
     for inputs, units in pairwise(sizes):
         layer, bound = nn.Linear(inputs, units, device="meta"), (6 / (inputs + units)) ** 0.5
-        layer.weight, layer.bias = (
-            nn.Parameter(torch.from_numpy(rng.uniform(-bound, bound, shape).astype(np.float32)))
-            for shape in ((units, inputs), units)
-        )
+        for name, shape in {"weight": (units, inputs), "bias": (units,)}.items():
+            values = rng.uniform(-bound, bound, shape).astype(np.float32)
+            layer.register_parameter(name, nn.Parameter(torch.from_numpy(values)))
         layers += [layer, ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1]).eval()
-
-
-def standardising(table: NDArray[Any]) -> tuple[Tensor, Tensor]:
-    """Each column's mean, and the gain that gives it a deviation of 1, in float64."""
-    deviation, mean = torch.std_mean(torch.tensor(table, dtype=torch.float64), 0, correction=0)
-    # A column that is constant so far may vary in a later `partial_fit`, on about the scale of its value.
-    constant = deviation <= 1e-14 * mean.abs()
-    return mean, 1 / torch.where(constant, mean.abs().clamp(min=1), deviation)
 
 
 def build_in(member: nn.Sequential, schedule: Schedule) -> None:
@@ -48,28 +38,37 @@ def build_in(member: nn.Sequential, schedule: Schedule) -> None:
     if not len(schedule):
         return
     nodes = [target for target in locate(member, schedule) if target.site != "weight"]
-    if any(
-        target.site != "node" or not is_affine(target.hits) or target.hits["peaks"].any() for target in nodes
-    ):
+    if not all(map(_can_fold, nodes)):
         raise InputError("An estimator's nodes can be dead, stuck at a value or weakened, and nothing else.")
     with damage(member, schedule[schedule.failures["site"] == SITES.index("weight")]) as damaged:
         damaged.advance()
         weights = {name: tensor.clone() for name, tensor in member.state_dict().items()}
     member.load_state_dict(weights)
     # From the inputs upwards, so that an output's own failure also covers what the layer below put in it.
-    for target in sorted(nodes, key=lambda target: int(target.name.partition(".")[0])):
+    for target in sorted(nodes, key=_place):
         _fold(member, target)
 
 
+def _can_fold(target: Target) -> bool:
+    return target.site == "node" and is_affine(target.hits) and not target.hits["peaks"].any()
+
+
+def _place(target: Target) -> int:
+    return int(target.name.partition(".")[0])
+
+
 def _fold(member: nn.Sequential, target: Target) -> None:
-    place = int(target.name.partition(".")[0])
-    last = place == len(member) - 1
-    weight, bias = (tensor.detach() for tensor in member[place if last else place + 2].parameters())
-    hits = target.hits[["index", "gain", "offset"]].tolist()
-    for node, gain, offset in hits if last else reversed(hits):
-        if last:
-            weight[node], bias[node] = gain * weight[node], gain * bias[node] + offset
-        else:
+    """An output's failure goes into its own weights, and a hidden node's into those of the layer above."""
+    is_output = _place(target) == len(member) - 1
+    layer = member[-1 if is_output else _place(target) + 2]
+    weight, bias = (tensor.detach() for tensor in layer.parameters())
+    hits = list(zip(*(target.hits[field].tolist() for field in ("index", "gain", "offset")), strict=True))
+    if is_output:
+        for node, gain, offset in hits:
+            weight[node] *= gain
+            bias[node] = gain * bias[node] + offset
+    else:
+        for node, gain, offset in reversed(hits):
             bias += offset * weight[:, node]
             weight[:, node] *= gain
 
@@ -80,13 +79,14 @@ def permanent(schedule: Schedule) -> Schedule:
         return schedule
     hits = as_hits(schedule.failures)
     rows = np.argsort(hits["time"], kind="stable")
-    held = schedule[rows[((hits["gain"] == 0) | (hits["hold"] != 0))[rows]]]
-    held.failures["time"] = 0
-    return held
+    is_held = (hits["gain"] == 0) | (hits["hold"] != 0)
+    held = schedule.failures[rows[is_held[rows]]]
+    held["time"] = 0
+    return Schedule(held, schedule.names, schedule.shapes)
 
 
 class InDouble(TorchFunctionMode):
-    """Runs float32 layers in float64, so that a row's answer does not depend on the batch that it is in."""
+    """Runs float32 layers in float64, where a row's answer does not depend on the batch that it is in."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear:

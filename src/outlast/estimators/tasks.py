@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
 from outlast.estimators.base import Perceptrons
-from outlast.estimators.dense import standardising
-from outlast.files.scaling import Unscale
+from outlast.files.scaling import Unscale, standardising
 
 # A small, noisy table needs more weight decay. Its noise is judged on a sample of the rows.
 _FEWEST_ROWS, _ROWS_FOR_NOISE, _MOST_ROWS = 30, 200, 1000
@@ -30,7 +29,7 @@ class Classifier(ClassifierMixin, Perceptrons):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """Each class's probability or, after training on memberships, its certainty, each on its own."""
-        logits = self._outputs(X)
+        logits = self._outputs(X).double()
         return (logits.softmax(1) if self._kind == "labels" else logits.sigmoid()).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -96,7 +95,8 @@ class Regressor(RegressorMixin, Perceptrons):  # type: ignore[misc]
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         """The values, in the targets' units."""
-        values = self._outputs(X).numpy()
+        outputs = self._outputs(X).double()
+        values = self._unscale.forward(outputs).numpy()
         return values[:, 0] if self._flat else values
 
     def __sklearn_tags__(self) -> Any:
@@ -105,13 +105,14 @@ class Regressor(RegressorMixin, Perceptrons):  # type: ignore[misc]
         return tags
 
     def _meet_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
-        self._flat, self._unscale = y.ndim == 1, Unscale(*standardising(_columns(y)))
+        self._flat = y.ndim == 1
+        self._unscale = Unscale(*standardising(_columns(y)))
         return len(self._unscale.gain)
 
     def _targets(self, y: NDArray[Any]) -> Tensor:
         if (columns := _columns(y)).shape[1] != len(self._unscale.gain):
             raise InputError(f"y has {columns.shape[1]} columns, but had {len(self._unscale.gain)} before.")
-        return self._unscale.invert(torch.from_numpy(columns)).float()
+        return self._unscale.invert(columns).float()
 
     def _caution_for(self, X: NDArray[Any], y: NDArray[Any]) -> float:
         if not _FEWEST_ROWS <= len(X) <= _MOST_ROWS:
@@ -133,6 +134,6 @@ def _noise(inputs: Tensor, targets: Tensor) -> float:
     return min(errors)
 
 
-def _columns(y: Any) -> NDArray[np.float64]:
+def _columns(y: Any) -> Tensor:
     values = check_array(y, dtype=np.float64, ensure_2d=False, copy=True, input_name="y")
-    return np.asarray(values.reshape(len(values), -1))
+    return torch.from_numpy(values.reshape(len(values), -1))

@@ -47,27 +47,26 @@ def scaled(network: nn.Module, train: Dataset) -> nn.Sequential:
     if not isinstance(train.inputs, Tensor):
         raise InputError("Outlast trains networks on tables and images only. Name a model for this data.")
     rows = train.inputs.flatten(1).float()
-    offset, gain = _standardising(rows)
+    offset, gain = standardising(rows)
     if train.schema.columns:
         is_category = [bool(c.categories) for c in train.schema.columns for _ in c.categories or [c.name]]
         gain[torch.tensor(is_category)] = 1
     elif train.inputs.ndim > 2 or _share_a_range(rows):
-        gain[:] = _inverse(rows.var(0, correction=0).mean().sqrt())
+        gain[:] = 1 / (rows.var(0, correction=0).mean().sqrt() or 1)
     layers: dict[str, nn.Module] = {"scale": Scale(offset, gain), "network": network}
     if train.task == "regression":
-        layers["unscale"] = Unscale(*_standardising(train.pair[1]))
+        layers["unscale"] = Unscale(*standardising(train.pair[1]))
     model = nn.Sequential(OrderedDict(layers)).to(rows.device).train(network.training)
     train.schema.attach(model)
     return model
 
 
-def _standardising(rows: Tensor) -> tuple[Tensor, Tensor]:
+def standardising(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean, and the gain that gives it a deviation of 1."""
     deviation, mean = torch.std_mean(rows, 0, correction=0)
-    return mean, _inverse(deviation)
-
-
-def _inverse(deviation: Tensor) -> Tensor:
-    return torch.where(deviation > 0, 1 / deviation, 1)
+    # A column that is constant in these rows may vary in later ones, on about the scale of its value.
+    constant = deviation <= 1e-14 * mean.abs()
+    return mean, 1 / torch.where(constant, mean.abs().clamp(min=1), deviation)
 
 
 def _share_a_range(rows: Tensor) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from outlast.faults.kinds import as_hits
-from outlast.faults.records import FAILURE, blank_failures
+from outlast.faults.records import blank_failures
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.faults.timing import Exactly
@@ -42,9 +42,10 @@ def lasting_strikes(
     weights: NDArray[np.float32],
 ) -> list[NDArray[np.void]]:
     """Each block's strikes in time order, from a schedule for each run and its `weights` [runs, cells]."""
-    joined = _joined(schedules)
+    joined = Schedule.join(schedules)
     runs = np.repeat(np.arange(len(schedules)), [len(schedule) for schedule in schedules])
     hits, strikes = as_hits(joined.failures), np.zeros(len(joined), STRIKE)
+    offsets = np.array(hits["offset"])
     for target in locate(model, joined):
         cells, rows = _cells(dense, layout, target.site, target.name), target.rows
         if not is_affine(target.hits) or (target.site == "node" and target.hits["peaks"].any()):
@@ -53,10 +54,9 @@ def lasting_strikes(
         strikes["on_weight"][rows] = target.site == "weight"
         if hits["peaks"][rows].any():  # `locate` sized these by `model`, but each run has its own range.
             peaks = np.abs(weights[:, cells]).max(axis=1).astype(np.float64)
-            hits["offset"][rows] += hits["peaks"][rows] * peaks[runs[rows]]
+            offsets[rows] += hits["peaks"][rows] * peaks[runs[rows]]
     with np.errstate(over="ignore"):
-        for field in ("time", "gain", "offset"):
-            strikes[field] = hits[field]
+        strikes["time"], strikes["gain"], strikes["offset"] = hits["time"], hits["gain"], offsets
     blocks = runs // layout.width
     starts = np.searchsorted(blocks, np.arange(1, -(-len(schedules) // layout.width)))
     return np.split(strikes[np.lexsort((strikes["time"], blocks))], starts)
@@ -86,13 +86,3 @@ def _cells(dense: Dense, layout: Layout, site: str, name: str) -> NDArray[np.int
             f"The kernel has faults in the networks' weights and nodes, but not in {name!r}."
         )
     return (layout.weight_cells if site == "weight" else layout.node_cells)[list(dense.tensors).index(name)]
-
-
-def _joined(schedules: Sequence[Schedule]) -> Schedule:
-    """`sum(schedules)`, in time that grows no faster than their number."""
-    names = {name: place for place, name in enumerate(dict.fromkeys(n for s in schedules for n in s.names))}
-    failures = np.frombuffer(bytearray().join(schedule.failures.tobytes() for schedule in schedules), FAILURE)
-    firsts = np.cumsum([0, *(len(schedule.names) for schedule in schedules[:-1])])
-    renamed = np.array([names[name] for schedule in schedules for name in schedule.names], int)
-    failures["tensor"] = renamed[failures["tensor"] + firsts.repeat([len(each) for each in schedules])]
-    return Schedule(failures, list(names))
