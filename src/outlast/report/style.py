@@ -7,6 +7,7 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, LogFormatterMathtext
@@ -91,5 +92,6 @@ def legend(axes: Axes, **placing: Any) -> None:
 def as_png(figure: Figure, dpi: int = 150) -> bytes:
     """A figure as the bytes of a PNG file."""
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=dpi)
+    figure.set_dpi(dpi)
+    FigureCanvasAgg(figure).print_png(picture)  # type: ignore[no-untyped-call]  # `savefig` draws twice.
     return picture.getvalue()
