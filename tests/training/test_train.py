@@ -6,6 +6,7 @@ import torch
 from scipy.stats import chisquare
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
@@ -257,3 +258,99 @@ def test_it_trains_on_the_models_own_device():
     for each in (model, twin):
         train(each, (X, LABELS), Resampled(dead(0.2)), epochs=2)
     torch.testing.assert_close(flat(twin).cpu(), flat(model), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("wear", [None, Resampled(dead(0.2))])
+def test_16_bit_weights_learn_as_float32_ones_do(dtype, wear):
+    narrow, wide = network().to(dtype), network().to(dtype).float()
+    for model in (narrow, wide):
+        train(model, (X, LABELS), wear, epochs=30, rule=Adam(2e-4))  # Steps under bfloat16's last place.
+    moved = (flat(wide) - flat(network())).norm()
+    assert (flat(narrow) - flat(wide)).norm() < 0.1 * moved
+
+
+def test_a_weight_with_gaps_in_memory_learns_and_leaves_the_gaps_alone():
+    model, twin, memory = nn.Linear(4, 3), nn.Linear(4, 3), torch.zeros(3, 8)
+    model.weight = nn.Parameter(memory[:, ::2])
+    model.load_state_dict(twin.state_dict())
+    for each in (model, twin):
+        train(each, (X, LABELS), epochs=2)
+    torch.testing.assert_close(model.weight, twin.weight)
+    assert not memory[:, 1::2].any()
+
+
+@pytest.mark.parametrize("rule", [Adam(0.1), Backprop(0.1, 0.5, weight_decay=0.1, max_norm=0.1)])
+def test_sparse_gradients_teach_what_dense_ones_do(rule):
+    models = [nn.Embedding.from_pretrained(X[:3, :3].clone(), False, sparse=each) for each in (True, False)]
+    for model in models:
+        train(model, (LABELS, LABELS), Resampled(dead(0.2)), epochs=2, rule=rule)
+    torch.testing.assert_close(*map(flat, models))
+
+
+def test_overflows_do_not_poison_running_statistics():
+    model = nn.Sequential(network()[0], nn.BatchNorm1d(16), nn.Tanh(), network()[2]).eval()
+    flip = outlast.Wear(outlast.BitFlip([30]), when=outlast.Exactly(1), match="0").sample(model)
+    flip = outlast.Schedule.from_frame(flip.to_frame().assign(time=60))
+    train(model, (X, LABELS), flip, rule=Adam(0.02))
+    assert (model(X).argmax(1) == LABELS).float().mean() > 0.85
+
+
+def test_resampled_drift_needs_a_horizon():
+    with pytest.raises(outlast.InputError, match="Drift does nothing"):
+        train(network(), (X, LABELS), Resampled(outlast.Wear("drift", when=outlast.Exactly(5))))
+
+
+def test_replicas_may_not_share_a_weight_that_learns():
+    first, second = network(), network()
+    second[0] = first[0]
+    with pytest.raises(outlast.InputError, match="listed twice"):
+        train([first, second], (X, LABELS))
+
+
+class Convolutional(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh())
+        self.flatten, self.head = flatten, nn.Linear(36, 3)
+
+    def forward(self, images):
+        return self.head(self.flatten(self.features(images), self.training))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "is_rearranged"),
+    [
+        (lambda maps, _: maps.flatten(1), True),
+        (lambda maps, training: maps.view(len(maps), -1) if training else maps.flatten(1), False),
+        (lambda maps, _: maps.as_strided((len(maps), 36), (36, 1)), False),
+    ],
+)
+def test_the_layout_of_images_never_changes_what_is_learnt(flatten, is_rearranged):
+    with seeded(0):
+        model, images = Convolutional(flatten).eval(), torch.randn(240, 2, 5, 5)
+    twin, layouts = copy.deepcopy(model).train(), []
+    model.register_forward_pre_hook(lambda _, batch: layouts.append(batch[0].is_contiguous()))
+    schedule = train(model, (images, LABELS), dead(0.3, "nodes"), epochs=5, batch_size=240, rule=Backprop())
+    optimiser = torch.optim.SGD(twin.parameters(), 0.2)
+    with outlast.damage(twin, schedule) as damaged:
+        for step in range(5):
+            damaged.advance(step)
+            optimiser.zero_grad()
+            (twin(images) - F.one_hot(LABELS)).square().sum(1).mean().div(2).backward()
+            optimiser.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert layouts[-1] != is_rearranged
+
+
+def test_large_layers_may_recompute_their_activations():
+    class Recomputing(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    with seeded(0):
+        plain = nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 3))
+    model = Recomputing(*copy.deepcopy(plain))
+    for each in (model, plain):
+        train(each, (X, LABELS), epochs=1, batch_size=240, rule=Backprop(0.01))
+    torch.testing.assert_close(flat(model), flat(plain))

@@ -1,66 +1,98 @@
 """The autograd path: any module, on any device."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outlast import calling
 from outlast.errors import InputError
 from outlast.faults.damage import damage
-from outlast.training.course import Course, Replica, diverged, learnt_nothing
-from outlast.training.limits import clip_links, limit_gradients
+from outlast.products import fast_products
+from outlast.training.course import Course, Replica, trainable
+from outlast.training.descent import Descent
+from outlast.training.layout import fastest_layout
 from outlast.training.losses import LOSSES, Loss, checked_loss
-from outlast.training.resampled import FreshFailures
-from outlast.training.rules import Rule
+from outlast.training.snapshot import Snapshot
+
+_LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 def train_by_autograd(replica: Replica, course: Course) -> None:
     """Train one module in place."""
-    model, rule, steps = replica.model, course.rule, course.steps(replica.rows)
-    parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not parameters:
+    model, rule = replica.model, course.rule
+    if not (parameters := trainable(model)):
         raise InputError("The model has nothing to train: no parameter requires a gradient.")
+    _keep_freed_memory()
+    optimiser = rule.optimiser(parameters)
+    descent = Descent(course, [replica], optimiser)
+    optimiser.register_step_post_hook(descent.clip)  # So that it runs before those of faults and codes.
+
     with ExitStack() as stack:
         stack.enter_context(calling.seeded(replica.seed))
-        loss_of, optimiser = _loss(replica, rule), rule.optimiser(parameters)
-        if clip := rule.clip:  # As a hook, it runs before those that hold faults and renew check bits.
-            optimiser.register_step_post_hook(lambda *_: clip_links(parameters, clip))
         stack.enter_context(calling.in_mode(model, training=True))
         stack.enter_context(torch.enable_grad())
+        objective = _Objective(replica, rule.loss)
+        fresh = course.fresh_failures(replica)
+        statistics = _running_statistics(model) if course.has_failures([replica]) else []
         damaged = stack.enter_context(damage(model, replica.schedule)) if len(replica.schedule) else None
-        strike: Callable[[], AbstractContextManager[None]] = nullcontext
-        if course.resampled is not None:
-            strike = FreshFailures(model, course.resampled, np.random.default_rng(replica.seed)).strike
-        under_failures = damaged is not None or course.resampled is not None
-
-        overflows = 0
         for step, rows in enumerate(rows for order in course.orders(replica) for rows in course.split(order)):
             if damaged is not None:
                 damaged.advance(step)
             optimiser.zero_grad()
-            with strike():
-                loss = loss_of(calling.call(model, calling.take(replica.inputs, rows)), replica.targets[rows])
-                loss.backward()
-            if under_failures or rule.max_norm is not None:
-                overflows += limit_gradients(parameters, rule.max_norm or math.inf)
-            if rule.anneal:
-                optimiser.param_groups[0]["lr"] = rule.rate_at(step / steps)
+            with _kept_finite(statistics), fresh.strike() if fresh else nullcontext():
+                objective(rows).backward()
+            descent.prepare(step)
             optimiser.step()
-    if not (under_failures or loss.isfinite()):
-        raise diverged(rule)
-    if overflows == steps:
-        raise learnt_nothing()
+    descent.finish()
 
 
-def _loss(replica: Replica, rule: Rule) -> Loss:
-    if callable(rule.loss):
-        return rule.loss
-    try:
-        row = calling.predict(replica.model, calling.take(replica.inputs, slice(2))).shape[1:]
-    except RuntimeError as error:
-        raise InputError(f"The model cannot take these inputs: {error}") from error
-    return LOSSES[checked_loss(rule.loss, replica.targets, row)]
+def _running_statistics(model: nn.Module) -> list[Tensor]:
+    """The means and variances that batch normalisation and its kin keep."""
+    return [each for name, each in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+
+
+class _Objective:
+    """A replica's loss on some of its rows."""
+
+    def __init__(self, replica: Replica, loss: str | Loss | None) -> None:
+        self._replica, self._asked = replica, loss
+        self._loss: Loss | None = None  # Settled by the first outputs.
+        self._arrange = fastest_layout(replica.model, replica.inputs)
+        self._products = fast_products(replica.model)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        targets = self._replica.targets
+        if self._loss is not None:
+            return self._loss(self._outputs(rows), targets[rows])
+        try:
+            outputs = self._outputs(rows)
+        except RuntimeError as error:
+            raise InputError(f"The model cannot take these inputs: {error}") from error
+        asked = self._asked
+        self._loss = asked if callable(asked) else LOSSES[checked_loss(asked, targets, outputs.shape[1:])]
+        return self._loss(outputs, targets[rows])
+
+    def _outputs(self, rows: Tensor) -> Tensor:
+        batch = self._arrange(calling.take(self._replica.inputs, rows))
+        with self._products:
+            return calling.call(self._replica.model, batch).contiguous()
+
+
+@contextmanager
+def _kept_finite(statistics: list[Tensor]) -> Iterator[None]:
+    """A running mean that has met one infinity never recovers, so such a step leaves no trace in them."""
+    before = Snapshot(statistics)
+    yield
+    if statistics and not math.isfinite(torch.cat(statistics).sum(dtype=torch.float32)):
+        before.restore()
+
+
+def _keep_freed_memory() -> None:
+    """Free one large block, from which glibc learns to keep smaller ones.
+
+    Otherwise it may hand each step's activations back to the system, and fault them in again page by page.
+    """
+    torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")

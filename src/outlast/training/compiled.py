@@ -8,7 +8,8 @@ import torch
 from outlast.kernel.networks import Networks
 from outlast.kernel.patterns import Patterns, Shuffled
 from outlast.kernel.settings import Learning
-from outlast.training.course import Course, Replica, diverged, learnt_nothing
+from outlast.training.course import Course, Replica
+from outlast.training.descent import diverged, learnt_nothing
 from outlast.training.losses import as_outputs
 from outlast.training.rules import Backprop
 from outlast.training.together import Table, train_alike
@@ -28,8 +29,7 @@ def _train_group(replicas: list[Replica], course: Course, rule: Backprop) -> Non
     x, y, starts, networks.loss = Table.of(replicas, course, networks.inputs, networks.units)
     y = as_outputs(y, torch.Size([len(y), networks.units]))
 
-    lasting = any(len(each.schedule) for each in replicas)
-    if lasting:
+    if any(len(each.schedule) for each in replicas):
         networks.wear([each.schedule for each in replicas])
     if course.resampled is not None:
         networks.resample(course.resampled.wear, seeds)
@@ -47,6 +47,6 @@ def _train_group(replicas: list[Replica], course: Course, rule: Backprop) -> Non
     after = networks.weights()
     if not np.isfinite(after).all():
         raise diverged(rule)
-    if (lasting or course.resampled) and np.allclose(after, before, 0, 1e-20):
+    if course.has_failures(replicas) and np.allclose(after, before, 0, 1e-20):
         raise learnt_nothing()
     networks.store(models)

@@ -1,7 +1,7 @@
 """One call's worth of training, checked and split into what replicas share and what each has of its own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,24 @@ from outlast.calling import Inputs
 from outlast.errors import InputError, require_count
 from outlast.faults.schedule import Schedule
 from outlast.kernel.patterns import Shuffled
-from outlast.training.resampled import Resampled
+from outlast.training.resampled import FreshFailures, Resampled
 from outlast.training.rules import Rule
+
+
+@dataclass(frozen=True)
+class Replica:
+    """A module with its data, its lasting failures and its seed."""
+
+    model: nn.Module
+    inputs: Inputs
+    targets: Tensor
+    schedule: Schedule
+    seed: int
+
+    @property
+    def rows(self) -> int:
+        """The number of examples."""
+        return len(self.targets)
 
 
 @dataclass(frozen=True)
@@ -39,7 +55,7 @@ class Course:
         """The steps in the whole course."""
         return self.epochs * self.batches(rows)
 
-    def orders(self, replica: "Replica") -> Iterator[Tensor]:
+    def orders(self, replica: Replica) -> Iterator[Tensor]:
         """The order of a replica's rows in each epoch."""
         rows, rng = replica.rows, np.random.default_rng([replica.seed, 1])
         for start in range(0, self.epochs * rows, rows):
@@ -53,33 +69,17 @@ class Course:
         """An epoch's batches. They are even, as a last one of one row would break batch normalisation."""
         return order.tensor_split(self.batches(order.shape[-1]), -1)
 
+    def fresh_failures(self, replica: Replica) -> FreshFailures | None:
+        """What strikes a replica anew at every step, if anything does."""
+        if self.resampled is None:
+            return None
+        return FreshFailures(replica.model, self.resampled, np.random.default_rng(replica.seed))
 
-@dataclass(frozen=True)
-class Replica:
-    """A module with its data, its lasting failures and its seed."""
-
-    model: nn.Module
-    inputs: Inputs
-    targets: Tensor
-    schedule: Schedule
-    seed: int
-
-    @property
-    def rows(self) -> int:
-        """The number of examples."""
-        return len(self.targets)
+    def has_failures(self, replicas: Sequence[Replica]) -> bool:
+        """Whether any of the replicas meets failures, lasting or fresh."""
+        return self.resampled is not None or any(len(each.schedule) for each in replicas)
 
 
-def diverged(rule: Rule) -> InputError:
-    """The error for training that overflowed with no failure to blame."""
-    return InputError(
-        f"Training diverged at a learning rate of {rule.learning_rate:g}. Lower it, or scale the data."
-    )
-
-
-def learnt_nothing() -> InputError:
-    """The error for training in which the failures left no step to take."""
-    return InputError(
-        "The failures made every gradient infinite or NaN, so nothing was learnt. "
-        "Train under fewer of them, or guard the model's ranges first."
-    )
+def trainable(model: nn.Module) -> list[Tensor]:
+    """The parameters that require a gradient."""
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -51,7 +51,8 @@ def checked_loss(name: str | None, targets: Tensor, row: torch.Size) -> str:
     if name == "cross_entropy" and classes == 1:
         raise InputError(
             "Cross-entropy needs an output for each class, and the model has one output. "
-            'Pass floats for regression, or choose loss="binary_cross_entropy".'
+            'Choose loss="binary_cross_entropy" if that is a logit, and "squared" if it is a probability. '
+            "For regression, pass floats."
         )
     if labels and classes > 1 and given == _without_ones(row[:-1]):
         known = (targets >= 0) & (targets < classes) | (targets == _NO_LABEL) & (name == "cross_entropy")

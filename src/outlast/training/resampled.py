@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast.errors import InputError, require_between
 from outlast.faults.damage import Damage
+from outlast.faults.records import Hits
 from outlast.faults.targets import Target, locate
 from outlast.faults.wear import Wear
 from outlast.kernel.plan import UnsuitableError, is_affine
@@ -38,6 +38,7 @@ class FreshFailures:
 
     def __init__(self, model: nn.Module, resampled: Resampled, rng: np.random.Generator) -> None:
         self._model, self._resampled, self._rng = model, resampled, rng
+        self._state = model.state_dict(keep_vars=True)
         self._groups = resampled.wear.groups(model)
         self._sizes = {(group.site, group.name): group.size for group in self._groups}
         self._masks: list[_Mask] = []
@@ -67,13 +68,13 @@ class FreshFailures:
             mask.remove()
 
     def _draw(self) -> None:
-        schedule = self._resampled.wear.draw(self._groups, self._resampled.horizon, self._rng)
-        state = self._model.state_dict(keep_vars=True)
+        wear, horizon = self._resampled.wear, self._resampled.horizon
         self._masks, self._others = [], []
-        for target in locate(self._model, schedule):
-            if target.site == "weight" and state[target.name].requires_grad and is_affine(target.hits):
-                self._masks.append(_Mask(state[target.name], target))
+        for target in locate(self._model, wear.draw(self._groups, horizon, self._rng)):
+            if target.site == "weight" and self._state[target.name].requires_grad and is_affine(target.hits):
+                self._masks.append(_Mask(self._state[target.name], target.hits))
             else:
+                require_time_to_drift(target.hits, horizon)
                 self._others.append(target)
 
     def _rotated(self, target: Target) -> Target:
@@ -82,30 +83,37 @@ class FreshFailures:
         return replace(target, hits=hits)
 
 
-class _Mask:
-    """A gain and an offset for every element of a weight, laid out twice so that a rotation is a slice."""
+def require_time_to_drift(hits: Hits, horizon: float) -> None:
+    """Refuse drift that would silently do nothing."""
+    if not horizon and hits["decay"].any():
+        raise InputError("Drift does nothing in no time: pass a `horizon` above 0.")
 
-    def __init__(self, weight: Tensor, target: Target) -> None:
-        self._weight, self._clean, hits = weight, torch.empty_like(weight.data), target.hits
-        self._gains = self._spread(hits["index"], hits["gain"], 1)
-        self._offsets = self._spread(hits["index"], hits["offset"], 0) if hits["offset"].any() else None
+
+class _Mask:
+    """A gain and an offset for every element of a weight, laid out twice so that a rotation is a view."""
+
+    def __init__(self, weight: Tensor, hits: Hits) -> None:
+        self._weight, self._clean = weight, weight.data.new_empty(weight.shape)
+        self._window = self._clean.shape, self._clean.stride()
+        self._gains = self._spread(hits, "gain", 1)
+        self._offsets = self._spread(hits, "offset", 0) if hits["offset"].any() else None
 
     def apply(self, rng: np.random.Generator) -> None:
         weight = self._weight.data
         start = int(rng.random() * weight.numel())
-        window = slice(start, start + weight.numel())
-        self._gain = self._gains[window].view_as(weight)
+        self._gain = self._gains.as_strided(*self._window, start)
         self._clean.copy_(weight)
-        weight *= self._gain
+        weight.mul_(self._gain)
         if self._offsets is not None:
-            weight += self._offsets[window].view_as(weight)
+            weight.add_(self._offsets.as_strided(*self._window, start))
 
     def remove(self) -> None:
         self._weight.data.copy_(self._clean)
-        if self._weight.grad is not None:
-            self._weight.grad *= self._gain
+        if (gradient := self._weight.grad) is not None:
+            gradient.mul_(self._gain)
 
-    def _spread(self, index: NDArray[np.int64], values: NDArray[np.float64], healthy: float) -> Tensor:
-        spread = np.full(self._weight.numel(), healthy, np.float32)
-        spread[index] = values
-        return torch.from_numpy(spread).to(self._weight).repeat(2)
+    def _spread(self, hits: Hits, field: str, healthy: float) -> Tensor:
+        twice = np.full((2, self._weight.numel()), healthy, np.float32)
+        twice[0][hits["index"]] = hits[field]
+        twice[1] = twice[0]
+        return torch.from_numpy(twice).to(self._clean)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outlast.errors import require_between, require_choice, require_positive
 from outlast.training.losses import LOSSES, Loss
-from outlast.training.optimisers import LeanAdam, LeanSGD
+from outlast.training.optimisers import Lean, LeanAdam, LeanSGD
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,6 @@ class Rule(ABC):
         if self.clip is not None:
             require_between("clip", self.clip, 1)
 
-    def rate_at(self, progress: float) -> float:
-        """The learning rate once this share of the steps has been taken."""
-        return self.learning_rate * (1 - progress * self.anneal)
-
     @abstractmethod
     def optimiser(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
         """A fresh optimiser that takes this rule's steps."""
@@ -54,7 +50,7 @@ class Adam(Rule):
 
     learning_rate: float = 1e-3
 
-    def optimiser(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+    def optimiser(self, parameters: list[Tensor]) -> Lean:
         return LeanAdam(parameters, {"lr": self.learning_rate, "weight_decay": self.weight_decay})
 
 
@@ -71,6 +67,6 @@ class Backprop(Rule):
         super().__post_init__()
         require_between("momentum", self.momentum, 0, 1)
 
-    def optimiser(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+    def optimiser(self, parameters: list[Tensor]) -> Lean:
         settings = {"lr": self.learning_rate, "momentum": self.momentum, "weight_decay": self.weight_decay}
         return LeanSGD(parameters, settings)

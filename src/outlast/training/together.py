@@ -1,5 +1,6 @@
 """What the paths that train dense replicas side by side have in common."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,19 +16,25 @@ from outlast.training.losses import checked_loss
 
 
 def train_alike(
-    train_group: Callable[[list[Replica], Course], None], replicas: list[Replica], course: Course
+    train_group: Callable[[list[Replica], Course], None],
+    replicas: list[Replica],
+    course: Course,
+    most_weights: int = sys.maxsize,
 ) -> list[Replica]:
-    """Train each group of replicas of one size, and return those that `train_group` finds unsuitable."""
+    """Train groups of nn.Sequential replicas of one size, and return those that are unsuitable."""
     alike, rest = defaultdict(list), []
     for replica in replicas:
-        alike[replica.rows, *(each.shape for each in replica.model.parameters())].append(replica)
-    for group in alike.values():
-        try:
-            if any(type(replica.model) is not nn.Sequential for replica in group):
-                raise UnsuitableError("Only plain nn.Sequential networks train side by side.")
-            train_group(group, course)
-        except UnsuitableError:
-            rest += group
+        if type(replica.model) is nn.Sequential:
+            alike[replica.rows, tuple(each.shape for each in replica.model.parameters())].append(replica)
+        else:
+            rest.append(replica)
+    for (_, shapes), same in alike.items():
+        size = max(most_weights // max(sum(shape.numel() for shape in shapes), 1), 1)
+        for group in (same[start : start + size] for start in range(0, len(same), size)):
+            try:
+                train_group(group, course)
+            except UnsuitableError:
+                rest += group
     return rest
 
 

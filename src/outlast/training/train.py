@@ -1,25 +1,26 @@
 """The one call that trains."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from outlast import calling
 from outlast.errors import InputError, require_count
-from outlast.faults.records import SITES, blank_failures
+from outlast.faults.records import blank_failures
 from outlast.faults.schedule import Schedule
-from outlast.faults.targets import locate, require_shapes
+from outlast.faults.targets import require_shapes
 from outlast.faults.wear import Wear
 from outlast.training.autograd import train_by_autograd
 from outlast.training.compiled import train_in_kernel
-from outlast.training.course import Course, Replica
+from outlast.training.course import Course, Replica, trainable
+from outlast.training.pinning import pin
 from outlast.training.resampled import Resampled
 from outlast.training.rules import Adam, Rule
+from outlast.training.snapshot import undone_on_error
 from outlast.training.stacked import train_stacked
 
 Failing: TypeAlias = Wear | Schedule | Resampled | Sequence[Schedule] | None
@@ -65,7 +66,7 @@ def train(
     `Schedule` (or a list of schedules), components fail for good as training goes on, with time counted in
     steps. Under `Resampled(wear)` every step meets fresh failures. The faults are gone afterwards; the
     schedule of lasting failures is returned, one for each replica, so that `damage` can put them back.
-    A dense nn.Sequential needs no autograd. Under `Backprop` with `batch_size=1` it runs in the kernel.
+    Under `Backprop` with `batch_size=1`, a dense nn.Sequential runs in the kernel.
 
     >>> import outlast, torch
     >>> model, x = torch.nn.Linear(4, 2), torch.randn(100, 4)
@@ -76,40 +77,17 @@ def train(
     models = [model] if isinstance(model, nn.Module) else list(model)
     course = Course(rule, epochs, batch_size, wear if isinstance(wear, Resampled) else None)
     replicas = _replicas(models, data, None if isinstance(wear, Resampled) else wear, course, seed)
-    ranges = [_Ranges(replica) for replica in replicas]
-    with _undone_on_error(models):
-        for replica in train_stacked(train_in_kernel(replicas, course), course):
-            train_by_autograd(replica, course)
-    schedules = [each.pinned() for each in ranges]
+    pins = [pin(replica.model, replica.schedule) for replica in replicas]
+    gradients = {parameter: parameter.grad for parameter in _unshared_parameters(models)}
+    try:
+        with undone_on_error(chain(gradients, *(model.buffers() for model in models))):
+            for replica in train_stacked(train_in_kernel(replicas, course), course):
+                train_by_autograd(replica, course)
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+    schedules = [pinned() for pinned in pins]
     return schedules[0] if isinstance(model, nn.Module) else schedules
-
-
-class _Ranges:
-    """Saturation and noise are sized by a weight tensor's range, which training changes."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._model, self._schedule = replica.model, replica.schedule
-        failures = self._schedule.failures
-        relative = (failures["fault"] == b"saturated") | (failures["fault"] == b"noise")
-        self._rows = np.flatnonzero(relative & (failures["site"] == SITES.index("weight")))
-        self._before = self._offsets() if len(self._rows) else np.empty(0)
-
-    def pinned(self) -> Schedule:
-        """The schedule that does to the trained model what this one did while it trained."""
-        if not len(self._rows):
-            return self._schedule
-        failures, rows, after = self._schedule.failures.copy(), self._rows, self._offsets()
-        saturated = failures["fault"][rows] == b"saturated"
-        rescaled = failures["value"][rows] * self._before / np.where(after == 0, 1, after)
-        failures["value"][rows] = np.where(saturated, self._before, rescaled)
-        failures["fault"][rows[saturated]] = b"stuck"
-        return Schedule(failures, self._schedule.names, self._schedule.shapes)
-
-    def _offsets(self) -> NDArray[np.float64]:
-        offsets = np.empty(len(self._rows))
-        for target in locate(self._model, self._schedule[self._rows]):
-            offsets[target.rows] = target.hits["offset"]
-        return offsets
 
 
 def _replicas(
@@ -122,8 +100,6 @@ def _replicas(
     require_count("seed", seed, low=0)
     if not models or not all(isinstance(model, nn.Module) for model in models):
         raise InputError("Expected a torch.nn.Module, or a list of them.")
-    if len(set(map(id, models))) < len(models):
-        raise InputError("A module is listed twice. Replicas are separate modules: use copy.deepcopy.")
     if isinstance(data, list) and all(isinstance(pair, tuple | torch.utils.data.DataLoader) for pair in data):
         _require_one_each("data sets", data, models)
         examples = [calling.as_examples(pair, model) for pair, model in zip(data, models, strict=True)]
@@ -156,18 +132,8 @@ def _require_one_each(what: str, values: Sequence[Any], models: list[nn.Module])
         raise InputError(f"There are {len(models)} models but {len(values)} {what}.")
 
 
-@contextmanager
-def _undone_on_error(models: list[nn.Module]) -> Iterator[None]:
-    """Give the caller's gradients back in any case, and the weights too if training does not finish."""
-    gradients = [(each, each.grad) for model in models for each in model.parameters() if each.requires_grad]
-    tensors = [each for each, _ in gradients] + [each for model in models for each in model.buffers()]
-    saved = [tensor.detach().clone() for tensor in tensors]
-    try:
-        yield
-    except BaseException:
-        for tensor, before in zip(tensors, saved, strict=True):
-            tensor.detach().copy_(before)
-        raise
-    finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
+def _unshared_parameters(models: list[nn.Module]) -> list[torch.Tensor]:
+    parameters = [each for model in models for each in trainable(model)]
+    if len(set(map(id, parameters))) < len(parameters):
+        raise InputError("A module or a weight is listed twice. Replicas share none: use copy.deepcopy.")
+    return parameters
