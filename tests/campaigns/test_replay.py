@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
 from outlast.calling import seeded
-from outlast.campaigns import graph
+from outlast.campaigns.graph import route
 
 HARMFUL = outlast.BitFlip([22, 24, 25, 30, 31])
 
@@ -142,12 +142,12 @@ def test_many_classes_are_screened_without_losing_a_change():
 def test_blocks_of_rows_stay_within_the_memory_budget_and_change_nothing(monkeypatch):
     model, x, held = mlp(), torch.randn(500, 6), []
 
-    class Measured(graph.Clean):
+    class Measured(route.Clean):
         def __init__(self, *args):
             super().__init__(*args)
             held.append(sum(tensor.nbytes for tensor in self._known.values()))
 
-    monkeypatch.setattr(graph, "Clean", Measured)
+    monkeypatch.setattr(route, "Clean", Measured)
     assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL), memory=20_000)
     assert len(held) > 5
     assert max(held) < 10_000

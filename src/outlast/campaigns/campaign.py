@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outlast import calling
-from outlast.campaigns.capture import Uncapturable
-from outlast.campaigns.graph import Graph
+from outlast.campaigns.graph.capture import Uncapturable
+from outlast.campaigns.graph.route import Graph
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, WITHOUT_EFFECT
 from outlast.campaigns.pairs import Pairs, WeightFlaws, slices
 from outlast.campaigns.plain import Plain

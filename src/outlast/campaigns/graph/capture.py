@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from outlast import calling
 from outlast.calling import Inputs
-from outlast.campaigns.recording import Recorder
-from outlast.campaigns.tape import LEADING, Rows, Size, Step, Tape, Value, lineage, memory_of
+from outlast.campaigns.graph.recording import Recorder
+from outlast.campaigns.graph.tape import LEADING, Rows, Size, Step, Tape, Value, lineage, memory_of
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import harmless_hits
 from outlast.faults.targets import Target

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from outlast.campaigns.tape import Tape, Value
+from outlast.campaigns.graph.tape import Tape, Value
 
 
 class Clean:

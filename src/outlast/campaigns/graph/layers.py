@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from outlast.campaigns.channels import Channel
-from outlast.campaigns.clean import Clean
-from outlast.campaigns.tape import LEADING, Step, Value, aten
+from outlast.campaigns.graph.channels import Channel
+from outlast.campaigns.graph.clean import Clean
+from outlast.campaigns.graph.tape import LEADING, Step, Value, aten
 
 # The places of each operator's input, weight and bias (-1: none), and whether its weight is [out, in].
 _DENSE = {

@@ -9,12 +9,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from outlast.campaigns.channels import Channel, carry
-from outlast.campaigns.clean import Clean
-from outlast.campaigns.layers import layer_of
-from outlast.campaigns.margins import Margins, head_of
+from outlast.campaigns.graph.channels import Channel, carry
+from outlast.campaigns.graph.clean import Clean
+from outlast.campaigns.graph.layers import layer_of
+from outlast.campaigns.graph.margins import Margins, head_of
+from outlast.campaigns.graph.tape import Step, Tape, Value
 from outlast.campaigns.pairs import slices
-from outlast.campaigns.tape import Step, Tape, Value
 
 # Batches of about this size stay in the processor's cache. An accelerator wants all that it can hold.
 _BATCH_BYTES = 2**21

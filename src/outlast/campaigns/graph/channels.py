@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from outlast.campaigns.clean import Clean
-from outlast.campaigns.tape import LEADING, Step, Value, aten
+from outlast.campaigns.graph.clean import Clean
+from outlast.campaigns.graph.tape import LEADING, Step, Value, aten
 
 _RESHAPES = {
     aten.flatten.using_ints, aten.reshape.default, aten.squeeze.dim, aten.squeeze.dims, aten.unflatten.int,

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from outlast.campaigns.channels import Channel
-from outlast.campaigns.clean import Clean
-from outlast.campaigns.layers import Dense, Layer
-from outlast.campaigns.tape import Step, Tape, Value, aten
+from outlast.campaigns.graph.channels import Channel
+from outlast.campaigns.graph.clean import Clean
+from outlast.campaigns.graph.layers import Dense, Layer
+from outlast.campaigns.graph.tape import Step, Tape, Value, aten
 
 # With fewer classes, running the layer is as cheap as the proof.
 _MANY_CLASSES = 64

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outlast.campaigns.layers import is_plain
-from outlast.campaigns.tape import Step, Value, aten
+from outlast.campaigns.graph.layers import is_plain
+from outlast.campaigns.graph.tape import Step, Value, aten
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from outlast.campaigns.recurrent import is_stacked, layer_by_layer
-from outlast.campaigns.tape import Step, Value, aten, memory_of, tap, tensors_in
+from outlast.campaigns.graph.recurrent import is_stacked, layer_by_layer
+from outlast.campaigns.graph.tape import Step, Value, aten, memory_of, tap, tensors_in
 
 # These leave PyTorch, so what is done with the numbers cannot be followed.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.campaigns.capture import Uncapturable, capture
-from outlast.campaigns.clean import Clean
-from outlast.campaigns.flow import Course, Flow
+from outlast.campaigns.graph.capture import Uncapturable, capture
+from outlast.campaigns.graph.clean import Clean
+from outlast.campaigns.graph.flow import Course, Flow
+from outlast.campaigns.graph.strikes import WeightStrikes, strike_output
+from outlast.campaigns.graph.tape import LEADING, Value, memory_of
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED
 from outlast.campaigns.pairs import Pairs, WeightFlaws
-from outlast.campaigns.strikes import WeightStrikes, strike_output
 from outlast.campaigns.subject import Subject
-from outlast.campaigns.tape import LEADING, Value, memory_of
 from outlast.faults.components import nodes_of
 from outlast.faults.targets import Target, require_inside, require_width
 

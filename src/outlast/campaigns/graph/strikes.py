@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from outlast.campaigns.channels import Channel
-from outlast.campaigns.edits import Edits, follow
-from outlast.campaigns.flow import HUGE, Flow, Front
-from outlast.campaigns.layers import Layer, is_plain
+from outlast.campaigns.graph.channels import Channel
+from outlast.campaigns.graph.edits import Edits, follow
+from outlast.campaigns.graph.flow import HUGE, Flow, Front
+from outlast.campaigns.graph.layers import Layer, is_plain
+from outlast.campaigns.graph.recurrent import exceeds_rounding
+from outlast.campaigns.graph.tape import Step, Tape, Value, aten, memory_of
 from outlast.campaigns.pairs import Pairs, WeightFlaws, slices
-from outlast.campaigns.recurrent import exceeds_rounding
-from outlast.campaigns.tape import Step, Tape, Value, aten, memory_of
 from outlast.faults.records import Hits
 from outlast.faults.words import corrupt
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outlast.campaigns.clean import Clean
-from outlast.campaigns.edits import Edits
-from outlast.campaigns.layers import rounding_allowance
-from outlast.campaigns.tape import Step, Value, aten, leaves
+from outlast.campaigns.graph.clean import Clean
+from outlast.campaigns.graph.edits import Edits
+from outlast.campaigns.graph.layers import rounding_allowance
+from outlast.campaigns.graph.tape import Step, Value, aten, leaves
 
 # Each takes input, state, weights, has_biases, layers, dropout, train, bidirectional and batch_first.
 _RECURRENT = {aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input}

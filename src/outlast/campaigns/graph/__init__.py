@@ -1,0 +1,1 @@
+"""The graph route: recording a model's operators, and rerunning only what a fault changes."""
