@@ -15,6 +15,7 @@ from outlast.campaigns.subject import Buffers, Subject, require_timeless
 from outlast.errors import require_between, require_count
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
+from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
@@ -128,6 +129,7 @@ class _Device:
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
         counts = np.floor(task[2] + rng.random()).astype(int)
         schedule = replace(self._wear, when=Exactly(int(counts[-1]))).draw(self._groups, 0, rng)
+        schedule = Schedule(schedule.failures.copy(), schedule.names)
         schedule.failures["time"] = np.arange(len(schedule)) + 1
         targets, scores = locate(self._model, schedule), {0: self.healthy}
         require_timeless(targets)
