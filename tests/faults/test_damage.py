@@ -17,7 +17,15 @@ from outlast.faults.kinds import PRESETS
 @pytest.fixture(autouse=True)
 def _treat_tensors_as_large(monkeypatch):
     """So that a few failures take the sparse path, and many the dense one."""
-    monkeypatch.setattr("outlast.faults.weights._SMALL", 0)
+    for module in ("marks", "lasting"):
+        monkeypatch.setattr(f"outlast.faults.{module}.SMALL", 0)
+
+
+@pytest.fixture(autouse=True, params=["arrays", "tensors"])
+def _also_work_as_on_a_gpu(request, monkeypatch):
+    """On other devices the same steps are taken on tensors, and no write is found by looking."""
+    for module in ("marks", "lasting", "memory", "analog", "weights") if request.param == "tensors" else ():
+        monkeypatch.setattr(f"outlast.faults.{module}.handy", lambda tensor: tensor)
 
 
 def network():

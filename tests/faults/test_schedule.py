@@ -82,3 +82,12 @@ def test_a_mask_of_the_wrong_shape_is_refused(shape):
         pass
     with pytest.raises(InputError, match="The mask for"):
         train(model, (torch.ones(2, 6), torch.ones(2, 16)), wrong, batch_size=1, rule=Backprop())
+
+
+def test_a_saved_map_still_knows_its_masks_shapes(tmp_path):
+    Schedule.from_map({"weight": np.eye(6, 16)}).save(tmp_path / "map.csv")
+    schedule, fitting, transposed = Schedule.load(tmp_path / "map.csv"), nn.Linear(16, 6), nn.Linear(6, 16)
+    with damage(fitting, schedule):
+        assert torch.equal(fitting.weight == 0, torch.eye(6, 16).bool())
+    with pytest.raises(InputError, match="The mask for"), damage(transposed, schedule):
+        pass

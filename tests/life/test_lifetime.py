@@ -249,7 +249,7 @@ def test_a_model_in_training_mode_with_keyword_tokens_is_judged_as_it_would_serv
     torch.manual_seed(0)
     model, inputs = Tagger().eval(), {"ids": torch.randint(9, (200, 5)), "scale": torch.ones(200, 5)}
     tags = model(inputs["ids"], torch.ones(200, 5))["logits"].argmax(-1)
-    found = lifetime(model.train(), (inputs, tags), strategies=["single", "heal-1"], runs=3)
+    found = lifetime(model.train(), (inputs, tags), strategies=["single", "heal-1"], runs=11)
     assert found.settings.reference == 1
     assert found["heal-1"].life.value > found["single"].life.value
     assert any("undamaged and in evaluation mode" in each for each in found.assumptions())

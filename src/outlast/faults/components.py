@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,11 +53,11 @@ def select(
     for part in on:
         require_choice("kind of component", part, PARTS)
     parts = {kind for part in on for kind in PARTS[part]}
-    candidates = [entry for entry in _groups(model, "nodes" in parts) if entry[0] in parts]
+    candidates = list(_groups(model, parts))
     known = [name for _, names, _ in candidates for name in names]
     what = " or ".join(on)
     if not known:
-        offered = sorted({part for part, _, _ in _groups(model, True)})
+        offered = sorted({part for part, _, _ in _groups(model, set(PARTS))})
         raise InputError(f"The model has no {what}. It has: {listing(offered) or 'no parameters'}.")
     for pattern in (*match, *exclude):
         if not fits(known, [pattern]):
@@ -64,7 +65,7 @@ def select(
     chosen = [
         (names[0], group)
         for _, names, group in candidates
-        if (not match or fits(names, match)) and not fits(names, exclude)
+        if (not match or fits(names, match)) and not (exclude and fits(names, exclude))
     ]
     if not chosen:
         raise InputError(f"The patterns exclude all {what}: {listing(known)}.")
@@ -107,23 +108,25 @@ def _keeps_units(module: nn.Module) -> bool:
     return not homes.isdisjoint(_UNIT_BY_UNIT) and not isinstance(module, _MIX_UNITS)
 
 
-def _groups(model: nn.Module, nodes: bool) -> Iterator[tuple[str, list[str], Group | None]]:
-    """Each weight once: its part, every name that it goes by, and its group if it can be reached."""
-    aliases: dict[int, tuple[object, list[str]]] = {}
+def _groups(model: nn.Module, parts: set[str]) -> Iterator[tuple[str, list[str], Group | None]]:
+    """Each weight of these parts once: its part, every name that it goes by, and its group if reachable."""
+    aliases: dict[int, tuple[Any, list[str]]] = {}
     for name, value in model.state_dict(keep_vars=True).items():
         aliases.setdefault(id(value), (value, []))[1].append(name)
     for value, names in aliases.values():
-        part, stored = _part(names[0], value), storage(value)
-        if part is None or (stored is not None and not stored.numel()):
+        part = _part(names[0], value)
+        feeds_nodes = part == "links" and "nodes" in parts
+        if part is None or not (part in parts or feeds_nodes):
             continue
-        if stored is None:
-            yield from ((kind, names, None) for kind in (part, "nodes"))
-            continue
-        # Check bits stored beside a weight also go by its name.
-        guarded = [name.removesuffix(CHECK_BITS) for name in names if name.endswith(CHECK_BITS)]
-        yield part, names + guarded, Group(names[0], "weight", stored.numel(), width(stored))
-        if nodes and part == "links" and isinstance(value, nn.Parameter) and not guarded:
-            yield from (("nodes", [name], _node_group(model, name, value)) for name in names)
+        if (stored := storage(value)) is None:
+            yield part if part in parts else "nodes", names, None
+        elif stored.numel():
+            # Check bits stored beside a weight also go by its name.
+            guarded = [name.removesuffix(CHECK_BITS) for name in names if name.endswith(CHECK_BITS)]
+            if part in parts:
+                yield part, names + guarded, Group(names[0], "weight", stored.numel(), width(stored))
+            if feeds_nodes and isinstance(value, nn.Parameter) and not guarded:
+                yield from (("nodes", [name], _node_group(model, name, value)) for name in names)
 
 
 def _node_group(model: nn.Module, name: str, weight: Tensor) -> Group | None:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -16,8 +15,11 @@ from outlast import calling
 from outlast.errors import InputError
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.schedule import Schedule
-from outlast.faults.targets import Target, locate
+from outlast.faults.targets import State, Target, locate
 from outlast.faults.weights import WeightFaults
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @contextmanager
@@ -34,21 +36,21 @@ def damage(model: nn.Module, schedule: Schedule) -> Iterator["Damage"]:
     ...     int((model.weight == 0).sum())
     6
     """
-    with Damage(model, locate(model, schedule)) as damaged:
+    state = model.state_dict(keep_vars=True)
+    with Damage(model, locate(model, schedule, state), state) as damaged:
         yield damaged
 
 
 class Damage:
     """The failures in force in a model, up to `time`."""
 
-    def __init__(self, model: nn.Module, targets: Sequence[Target]) -> None:
-        state = model.state_dict(keep_vars=True)
+    def __init__(self, model: nn.Module, targets: Sequence[Target], state: State | None = None) -> None:
+        state = state or model.state_dict(keep_vars=True)
         self.model, self.time = model, 0.0
         self._weights = [WeightFaults(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"]
         self._outputs = [OutputFaults(model, t) for t in targets if t.site != "weight"]
         self._all: list[WeightFaults | OutputFaults] = [*self._weights, *self._outputs]
         self._tensors = [faults.tensor for faults in self._weights]
-        self._last_failure = max((float(target.hits["time"][-1]) for target in targets), default=0.0)
         self._settled: list[object] | None = None
         self._undo = ExitStack()
 
@@ -59,7 +61,8 @@ class Damage:
 
     def advance(self, time: float | None = None) -> None:
         """Put in force everything that has failed by `time`; by default, the whole schedule."""
-        time = max(self._last_failure, self.time) if time is None else time
+        if time is None:
+            time = max([self.time, *(float(faults.hits["time"][-1]) for faults in self._all)])
         if self not in _IN_FORCE:
             raise InputError("The `with` block has ended, and the faults are gone.")
         if math.isnan(time) or time < self.time:
@@ -70,12 +73,14 @@ class Damage:
             faults.advance(time)
         self._settled = self._fingerprint()
 
-    def audit(self, inputs: Any) -> pd.DataFrame:
+    def audit(self, inputs: Any) -> "pd.DataFrame":
         """Planned against delivered, by tensor, found by running the model once on `inputs`.
 
         Of the failures `in_force`, those `without_effect` left the stored number as it was, and the
         `unused` lie in a layer that did not run.
         """
+        import pandas as pd
+
         calls = [faults.calls for faults in self._outputs]
         with _Reads() as reads:
             calling.predict(self.model, calling.as_inputs(inputs, self.model))
@@ -111,7 +116,7 @@ class Damage:
 
     def _on_gradient(self, faults: WeightFaults, gradient: Tensor) -> Tensor:
         self._settled = None  # A hand-written step through `.data` leaves no other trace.
-        return faults.scale_gradient(gradient) if faults.changes_gradient else gradient
+        return faults.scale_gradient(gradient)
 
     def _fingerprint(self) -> list[object]:
         return [faults.fingerprint() for faults in self._weights]

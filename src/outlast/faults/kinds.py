@@ -1,7 +1,7 @@
 """What a failure does to a stored number."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.errors import InputError, require_between, require_choice, require_count, require_positive
-from outlast.faults.records import HARMLESS, HIT, Failures, Hits, fill, pieces
+from outlast.faults.records import AnyFailures, FailureColumns, Hits
 
 
 class Fault(ABC):
@@ -28,14 +28,14 @@ class Fault(ABC):
         """The bits of a word that can fail, each a component of its own; None if the word fails whole."""
         return None
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         """Fill in the fault's own columns of freshly sampled failures."""
         failures["fault"] = self.name
 
     @staticmethod
     @abstractmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
-        """The fields of `records.HIT` that these failures set."""
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
+        """The fields of `records.Hits` that these failures set."""
 
 
 KINDS: dict[str, type[Fault]] = {}
@@ -49,7 +49,7 @@ class Dead(Fault):
     name = "dead"
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"gain": 0}
 
 
@@ -66,12 +66,12 @@ class Stuck(Fault):
         if np.isnan(self.value):
             raise InputError("A component cannot be stuck at NaN; use StuckBit on the exponent, or inf.")
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
         failures["value"] = self.value
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"gain": 0, "offset": failures["value"]}
 
 
@@ -88,12 +88,12 @@ class Saturated(Fault):
         if self.sign not in (None, -1, 1):
             raise InputError(f"sign must be -1, 1 or None (either); got {self.sign}.")
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
         failures["value"] = self.sign or rng.integers(2, size=len(failures)) * 2 - 1
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"gain": 0, "peaks": failures["value"]}
 
 
@@ -110,12 +110,12 @@ class Weakened(Fault):
         for bound in np.atleast_1d(self.degree):
             require_between("degree", bound, 0, 1)
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
         failures["value"] = rng.uniform(np.min(self.degree), np.max(self.degree), len(failures))
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"gain": 1 - failures["value"]}
 
 
@@ -131,12 +131,12 @@ class Noise(Fault):
     def __post_init__(self) -> None:
         require_positive("std", self.std)
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
         failures["value"] = rng.normal(0, self.std, len(failures))
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"peaks": failures["value"]}
 
 
@@ -159,13 +159,13 @@ class Drift(Fault):
         require_between("spread", self.spread, 0)
         require_positive("timescale", self.timescale)
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
         failures["value"] = rng.normal(self.exponent, self.spread, len(failures)).clip(min=0)
         failures["timescale"] = self.timescale
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"decay": failures["value"], "timescale": failures["timescale"]}
 
 
@@ -187,7 +187,7 @@ class _BitFault(Fault):
         return bits
 
 
-def _bit_masks(failures: Failures) -> NDArray[np.int64]:
+def _bit_masks(failures: AnyFailures) -> NDArray[np.int64]:
     return np.int64(1) << failures["bit"].astype(np.int64)
 
 
@@ -201,7 +201,7 @@ class BitFlip(_BitFault):
     columns: ClassVar = {"bit": (0, 63)}
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         return {"flip": _bit_masks(failures)}
 
 
@@ -220,12 +220,12 @@ class StuckBit(_BitFault):
         if self.value not in (None, 0, 1):
             raise InputError(f"A bit can be stuck at 0, 1 or None (either); got {self.value}.")
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
         failures["value"] = rng.integers(2, size=len(failures)) if self.value is None else self.value
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         masks = _bit_masks(failures)
         return {"hold": masks, "held": masks * (failures["value"] != 0)}
 
@@ -252,15 +252,19 @@ class Mixture(Fault):
             )
         return first
 
-    def draw(self, failures: Failures, rng: np.random.Generator) -> None:
-        choice = rng.choice(len(self.shares), len(failures), p=[share for _, share in self.shares])
+    def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
+        ends = np.cumsum([share for _, share in self.shares[:-1]])
+        choice = sum(np.less.outer(ends, rng.random(len(failures))), np.zeros(len(failures), np.int16))
+        drawn = FailureColumns(len(failures))
         for place, (fault, _) in enumerate(self.shares):
             rows = np.flatnonzero(choice == place)
-            fault.draw(chosen := failures.take(rows), rng)
-            failures.put(rows, chosen)
+            fault.draw(own := FailureColumns(len(rows)), rng)
+            drawn.put(rows, own)
+        for name in ("fault", "value", "timescale"):
+            failures[name] = drawn.packed(name)
 
     @staticmethod
-    def effect(failures: Failures) -> Mapping[str, Any]:
+    def effect(failures: AnyFailures) -> Mapping[str, Any]:
         raise TypeError("A schedule names the parts of a mixture, never the mixture.")
 
 
@@ -284,23 +288,27 @@ def as_fault(fault: Fault | str) -> Fault:
     return PRESETS[fault]
 
 
-def as_hits(failures: Failures, rows: NDArray[np.intp] | None = None) -> Hits:
-    """The arithmetic that each failure stands for: all of them, or these rows."""
-    hits = np.empty(len(failures if rows is None else rows), HIT)
-    for piece in pieces(len(hits)):
-        _translate(failures[piece] if rows is None else failures.take(rows[piece]), hits[piece])
-    return hits
-
-
-def _translate(failures: Failures, hits: Hits) -> None:
-    fill(hits, HARMLESS)
-    hits["time"], hits["index"] = failures["time"], failures["index"]
-    names, pending = failures["fault"], np.ones(len(failures), bool)
+def by_kind(failures: AnyFailures) -> Iterator[tuple[type[Fault], NDArray[np.intp] | None]]:
+    """Each kind of fault that occurs, with its rows, or with None if it has them all."""
+    names = failures["fault"]
+    if len(names) and (names.strides == (0,) or (names == names[0]).all()):
+        yield KINDS[names[0].decode()], None
+        return
+    pending = np.ones(len(names), bool)
     while pending.any():
-        name = names[pending.argmax()]
-        alike = names == name
-        rows = slice(None) if alike.all() else np.flatnonzero(alike)
-        own = failures if isinstance(rows, slice) else failures.take(rows)
-        for field, values in KINDS[name.decode()].effect(own).items():
-            hits[field][rows] = values
+        alike = names == (name := names[pending.argmax()])
+        yield KINDS[name.decode()], np.flatnonzero(alike)
         pending &= ~alike
+
+
+def as_hits(failures: AnyFailures) -> Hits:
+    """The arithmetic that each failure stands for."""
+    hits = Hits(len(failures))
+    for kind, rows in by_kind(failures):
+        own = hits if rows is None else Hits(len(rows))
+        for field, values in kind.effect(failures if rows is None else failures.take(rows)).items():
+            own[field] = values
+        if rows is not None:
+            hits.put(rows, own)
+    hits["time"], hits["index"] = failures["time"], failures["index"]
+    return hits

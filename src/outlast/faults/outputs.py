@@ -63,13 +63,13 @@ class OutputFaults:
         require_inside(f"the output of {self.name}", places.shape[-1], self.hits[: self.struck])
         require_width(f"the output of {self.name}", width(output), self.hits[: self.struck])
         peaks = None
-        if self.hits["peaks"].any():  # Taken over one input's own values, so that batching changes nothing.
+        if self.hits.uses("peaks"):  # Taken over one input's own values, so that batching changes nothing.
             peaks = places.detach().abs().amax(dim=self._own_axes(places), keepdim=True)
         for rows in self._rounds:
             hits = self.hits.take(rows)
             index = torch.from_numpy(hits["index"].copy()).to(output.device)
             values = corrupt(places[..., index], hits, peaks)
-            if hits["decay"].any():
+            if hits.uses("decay"):
                 values = values * torch.from_numpy(fading(hits, self._now)).to(values)
             places[..., index] = values
         return result

@@ -1,23 +1,36 @@
 """A table of failures that can be read, saved and replayed."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from outlast.errors import InputError, listing, require_choice
-from outlast.faults.kinds import KINDS, Fault, as_fault
-from outlast.faults.records import FAILURE, SITES, Failures, blank_failures
+from outlast.errors import InputError
+from outlast.faults.kinds import Fault, as_fault, as_hits, by_kind
+from outlast.faults.records import (
+    FAILURE,
+    SITES,
+    AnyFailures,
+    FailureColumns,
+    Failures,
+    Target,
+    blank_failures,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
 _SIGNATURE, _VERSION = "# outlast schedule, format ", "1"
-_NUMBERS: dict[str, tuple[float, float]] = {"time": (0, np.finfo(float).max), "index": (0, 2**53)}
+_SHAPES = "# masks "
 
 
 class Schedule:
@@ -25,17 +38,24 @@ class Schedule:
 
     def __init__(self, failures: Failures, names: Sequence[str], shapes: Shapes = ()) -> None:
         self.failures = failures
+        self._table: AnyFailures = failures  # The same failures, in any order.
         self.names = tuple(names)
         self.shapes = shapes  # Of the masks that it was read from, which the model's tensors must match.
 
     def __len__(self) -> int:
-        return len(self.failures)
+        return len(self._table)
 
     def __getitem__(self, rows: slice | NDArray[Any] | list[int]) -> "Schedule":
         return Schedule(self.failures[rows], self.names, self.shapes)
 
     def __add__(self, other: "Schedule") -> "Schedule":
         return Schedule.join([self, other])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self.to_frame().equals(other.to_frame())
+
+    def __repr__(self) -> str:
+        return f"Schedule of {len(self):,} failures\n{self[:10].to_frame().to_string()}"
 
     @staticmethod
     def join(schedules: Sequence["Schedule"]) -> "Schedule":
@@ -52,104 +72,136 @@ class Schedule:
     @property
     def kinds(self) -> set[str]:
         """The names of the faults that occur."""
-        return {name.decode() for name in set(self.failures["fault"].tolist())}
+        return {kind.name for kind, _ in by_kind(self._table)}
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self.to_frame().equals(other.to_frame())
+    def times(self) -> NDArray[np.float64]:
+        """When the failures come, in order."""
+        return np.sort(self._table["time"])
 
-    def __repr__(self) -> str:
-        return f"Schedule of {len(self):,} failures\n{self[:10].to_frame().to_string()}"
+    def targets(self) -> list[Target]:
+        """The failures as arithmetic, tensor by tensor."""
+        by_time = np.argsort(self.failures["time"], kind="stable")
+        keys = (self.failures["tensor"] * len(SITES) + self.failures["site"])[by_time]
+        # Short keys sort by radix.
+        order = by_time[np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")]
+        hits, counts = as_hits(self.failures.take(order)), np.bincount(keys)
+        found = np.flatnonzero(counts)
+        targets = []
+        for key, span in zip(found.tolist(), _spans(counts[found]), strict=True):
+            tensor, site = divmod(key, len(SITES))
+            targets.append(Target(SITES[site], self.names[tensor], hits[span], order[span].copy))
+        return targets
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self) -> "pd.DataFrame":
         """The columns time, tensor, index, fault, bit, value, timescale and site."""
-        rows = self.failures
-        return pd.DataFrame(
-            {
-                "time": rows["time"],
-                "tensor": np.array(self.names, dtype=object)[rows["tensor"]],
-                "index": rows["index"],
-                "fault": rows["fault"].astype(str),
-                "bit": pd.arrays.IntegerArray(rows["bit"].astype(np.int64), rows["bit"] < 0),
-                "value": rows["value"],
-                "timescale": rows["timescale"],
-                "site": np.array(SITES, dtype=object)[rows["site"]],
-            }
-        )
+        from outlast.faults.frames import as_frame
 
-    @classmethod
-    def from_frame(cls, frame: pd.DataFrame) -> "Schedule":
+        return as_frame(self.failures, self.names)
+
+    @staticmethod
+    def from_frame(frame: "pd.DataFrame") -> "Schedule":
         """Read the columns of `to_frame`. It needs tensor, index, fault and those that the faults use."""
-        frame = frame.rename(columns=lambda name: str(name).strip().lower())
-        failures = blank_failures(len(frame))
-        failures["tensor"], names = pd.factorize(_column(frame, "tensor").fillna("").astype(str))
-        for name, bounds in _NUMBERS.items():
-            if name == "index" or name in frame:
-                failures[name] = _numbers(frame, name, bounds)
-        for site, rows in _rows_by_word(frame, "site").items() if "site" in frame else ():
-            require_choice("site", site, SITES)
-            failures["site"][rows] = SITES.index(site)
-        for fault, rows in _rows_by_word(frame, "fault").items():
-            require_choice("fault", fault, KINDS)
-            failures["fault"][rows] = fault
-            for name, bounds in KINDS[fault].columns.items():
-                failures[name][rows] = _numbers(frame.iloc[rows], name, bounds)
-        return cls(failures, list(names))
+        from outlast.faults.frames import read_frame
 
-    @classmethod
-    def from_map(
-        cls, failed: Mapping[str, ArrayLike], fault: Fault | str = "dead", seed: int = 0
-    ) -> "Schedule":
+        return Schedule(*read_frame(frame))
+
+    @staticmethod
+    def from_map(failed: Mapping[str, ArrayLike], fault: Fault | str = "dead", seed: int = 0) -> "Schedule":
         """A measured fault map: for each state-dict name, a mask in the tensor's shape. All fail at once."""
-        fault, rng = as_fault(fault), np.random.default_rng(seed)
+        fault = as_fault(fault)
         if fault.positions(64) is not None:
             raise InputError("A mask does not say which bits failed; use Schedule.from_frame.")
-        masks = {name: torch.as_tensor(mask) for name, mask in failed.items()}
-        places = [mask.flatten().nonzero()[:, 0].cpu().numpy() for mask in masks.values()]
-        failures = blank_failures(sum(map(len, places)))
-        failures["tensor"] = np.repeat(np.arange(len(places)), [len(index) for index in places])
-        failures["index"] = np.concatenate([np.empty(0, int), *places])
-        fault.draw(failures, rng)
-        return cls(failures, list(masks), tuple((name, tuple(mask.shape)) for name, mask in masks.items()))
+        masks = {name: torch.as_tensor(mask).bool().cpu().numpy() for name, mask in failed.items()}
+        places = [np.flatnonzero(mask) for mask in masks.values()]
+        columns = FailureColumns(sum(map(len, places)))
+        fault.draw(columns, np.random.default_rng(seed))
+        columns["index"] = np.concatenate([np.empty(0, int), *places])
+        spans = _spans([len(index) for index in places])
+        sections = [Section("weight", name, span) for name, span in zip(masks, spans, strict=True)]
+        return Grouped(columns, sections, None, tuple((name, mask.shape) for name, mask in masks.items()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a CSV file whose first line gives the format's version."""
-        Path(path).write_text(
-            f"{_SIGNATURE}{_VERSION}\n{self.to_frame().to_csv(index=False)}", "utf-8", newline=""
-        )
+        shapes = f"{_SHAPES}{json.dumps(self.shapes)}\n" if self.shapes else ""
+        table = self.to_frame().to_csv(index=False)
+        Path(path).write_text(f"{_SIGNATURE}{_VERSION}\n{shapes}{table}", "utf-8", newline="")
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Schedule":
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Schedule":
         """Read what `save` wrote."""
-        with Path(path).open(encoding="utf-8") as file:
-            first = file.readline().strip()
-            if not first.startswith(_SIGNATURE):
-                raise InputError(
-                    f"{path} is not a saved schedule. Read other tables with Schedule.from_frame."
-                )
-            if (version := first.removeprefix(_SIGNATURE)) != _VERSION:
-                raise InputError(f"{path} has format {version}; this Outlast reads {_VERSION}. Upgrade it.")
-            return cls.from_frame(pd.read_csv(file, dtype=str, keep_default_na=False))
+        import pandas as pd
+
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+            first, second = file.readline().strip(), file.readline()
+        if not first.startswith(_SIGNATURE):
+            raise InputError(f"{path} is not a saved schedule. Read other tables with Schedule.from_frame.")
+        if (version := first.removeprefix(_SIGNATURE)) != _VERSION:
+            raise InputError(f"{path} has format {version}; this Outlast reads {_VERSION}. Upgrade it.")
+        masks = json.loads(second.removeprefix(_SHAPES)) if second.startswith(_SHAPES) else []
+        table = pd.read_csv(path, skiprows=2 if masks else 1, dtype=str, keep_default_na=False)
+        schedule = Schedule.from_frame(table)
+        schedule.shapes = tuple((name, tuple(shape)) for name, shape in masks)
+        return schedule
 
 
-def _column(frame: pd.DataFrame, name: str) -> "pd.Series[Any]":
-    if name not in frame:
-        raise InputError(f"The schedule needs a column {name!r}. It has: {listing(frame.columns)}.")
-    return frame[name]
+class Section(NamedTuple):
+    """Where one tensor's failures lie among those of a `Grouped` schedule."""
+
+    site: str
+    name: str
+    span: slice
 
 
-def _rows_by_word(frame: pd.DataFrame, name: str) -> dict[str, NDArray[np.intp]]:
-    codes, words = pd.factorize(_column(frame, name).fillna("").astype(str).str.strip().str.lower())
-    return {word: np.flatnonzero(codes == code) for code, word in enumerate(words)}
+class Grouped(Schedule):
+    """A schedule kept tensor by tensor, as damage needs it. Its rows are laid out only if they are asked for.
+
+    They are in time order or, given a `seed`, shuffled: so the first few of a sample are a fair sample too.
+    """
+
+    def __init__(
+        self, columns: FailureColumns, sections: Sequence[Section], seed: int | None, shapes: Shapes = ()
+    ) -> None:
+        self._table, self._sections, self._seed = columns, sections, seed
+        self.names, self.shapes = tuple(section.name for section in sections), shapes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Grouped, (self._table, self._sections, self._seed, self.shapes)
+
+    def targets(self) -> list[Target]:
+        hits = as_hits(self._table)
+        return [
+            Target(site, name, hits[span], partial(self._rows_of, span))
+            for site, name, span in self._sections
+            if span.stop > span.start
+        ]
+
+    @cached_property
+    def failures(self) -> Failures:  # type: ignore[override]
+        """The rows."""
+        failures = blank_failures(len(self))
+        for name in ("time", "index", "fault", "bit", "value", "timescale"):
+            failures[name] = self._table[name]
+        for tensor, (site, _, span) in enumerate(self._sections):
+            failures["tensor"][span], failures["site"][span] = tensor, SITES.index(site)
+        failures = failures.take(self._order)
+        failures.flags.writeable = False
+        return failures
+
+    @cached_property
+    def _order(self) -> NDArray[np.intp]:
+        if self._seed is None:
+            return np.argsort(self._table["time"], kind="stable")
+        return np.random.default_rng(self._seed).permutation(len(self))
+
+    @cached_property
+    def _rows(self) -> NDArray[np.intp]:
+        rows = np.empty_like(self._order)
+        rows[self._order] = np.arange(len(rows))
+        return rows
+
+    def _rows_of(self, span: slice) -> NDArray[np.intp]:
+        return self._rows[span]
 
 
-def _numbers(frame: pd.DataFrame, name: str, bounds: tuple[float, float]) -> NDArray[np.float64]:
-    values = pd.to_numeric(_column(frame, name), errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    whole = name in ("index", "bit")
-    usable = (bounds[0] <= values) & (values <= bounds[1]) & ((values == np.floor(values)) | (not whole))
-    if not usable.all():
-        row = int(np.argmin(usable))
-        raise InputError(
-            f"Row {frame.index[row]} of the schedule has {name} = {frame[name].iloc[row]}; it must be a "
-            f"{'whole ' * whole}number from {bounds[0]:g} to {bounds[1]:g}."
-        )
-    return frame[name].to_numpy(np.float64)  # Exact for text, which `to_numeric` may round.
+def _spans(counts: ArrayLike) -> list[slice]:
+    return [slice(*ends) for ends in pairwise([0, *np.cumsum(counts, dtype=int).tolist()])]

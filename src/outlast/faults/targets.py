@@ -1,63 +1,43 @@
 """Binding a schedule to a model: which tensor each failure strikes, and with what numbers."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
 from outlast.faults.components import nodes_of
-from outlast.faults.kinds import as_hits
 from outlast.faults.records import SITES, Hits
+from outlast.faults.records import Target as Target
 from outlast.faults.schedule import Schedule
 from outlast.faults.words import peak, storage, width
 
-
-@dataclass(frozen=True)
-class Target:
-    """The hits on one tensor, in time order. For a weight, their offsets are absolute."""
-
-    site: str
-    name: str
-    hits: Hits
-    rows: NDArray[np.intp]  # Where each hit stands in the schedule.
+State = Mapping[str, Any]
 
 
-def locate(model: nn.Module, schedule: Schedule) -> list[Target]:
-    """Check a schedule against a model and group it by tensor. Tied weights are one tensor."""
+def locate(model: nn.Module, schedule: Schedule, state: State | None = None) -> list[Target]:
+    """Check a schedule against a model, whose `state` may be at hand, and group it by tensor.
+
+    Tied weights are one tensor. Hits on weights get absolute offsets.
+    """
     if not isinstance(schedule, Schedule):
         raise InputError(f"Expected a Schedule, such as wear.sample(model); got {type(schedule).__name__}.")
-    failures, state = schedule.failures, model.state_dict(keep_vars=True)
+    state = state or model.state_dict(keep_vars=True)
     require_shapes(model, schedule)
-    first_name = {id(value): name for name, value in reversed(state.items())}
-    keys = failures["tensor"].astype(np.int64) * len(SITES) + failures["site"]
-    keys = keys.astype(np.min_scalar_type(len(schedule.names) * len(SITES)))  # Short keys sort by radix.
-    order = np.argsort(keys, kind="stable")
-    parts: dict[tuple[str, str], list[NDArray[np.intp]]] = defaultdict(list)
-    for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(order) else ():
-        site, name = SITES[failures["site"][rows[0]]], schedule.names[failures["tensor"][rows[0]]]
+    targets = _under_first_names(schedule, state).targets()
+    for target in targets:
+        site, name, hits = target.site, target.name, target.hits
         known = dict(model.named_modules(remove_duplicate=False)) if site == "activation" else state
         if name not in known:
             kind = "module" if site == "activation" else "tensor"
             raise InputError(f"The model has no {kind} {name!r}. It has: {listing(known)}.")
-        parts[site, first_name[id(state[name])] if site == "weight" else name].append(rows)
-
-    targets = []
-    for (site, name), pieces in parts.items():
-        rows = pieces[0] if len(pieces) == 1 else np.sort(np.concatenate(pieces))
-        hits = as_hits(failures, rows)
-        if (hits["time"][1:] < hits["time"][:-1]).any():
-            by_time = np.argsort(hits["time"], kind="stable")
-            rows, hits = rows[by_time], hits.take(by_time)
         if site == "weight":
             _bind_to_weight(name, state[name], hits)
         elif site == "node":
             if (nodes := nodes_of(model, name)) is None:
                 raise InputError(f"Cannot reach the nodes of {name}: they are inside a fused layer.")
             require_inside(f"the nodes of {name}", nodes.count, hits)
-        targets.append(Target(site, name, hits, rows))
     return targets
 
 
@@ -77,8 +57,20 @@ def require_inside(what: str, size: int, hits: Hits) -> None:
 
 def require_width(what: str, bits: int, hits: Hits) -> None:
     """Refuse hits on bits that a number does not have."""
-    if (top := int((hits["flip"] | hits["hold"]).view(np.uint64).max()).bit_length() - 1) >= bits:
-        raise InputError(f"There is no bit {top} in {what}, whose numbers have {bits} bits.")
+    if hits.uses("flip") or hits.uses("hold"):
+        struck = np.asarray(hits.packed("flip") | hits.packed("hold")).view(np.uint64)
+        if (top := int(struck.max()).bit_length() - 1) >= bits:
+            raise InputError(f"There is no bit {top} in {what}, whose numbers have {bits} bits.")
+
+
+def _under_first_names(schedule: Schedule, state: State) -> Schedule:
+    first_name = {id(value): name for name, value in reversed(list(state.items()))}
+    firsts = tuple(first_name[id(state[name])] if name in state else name for name in schedule.names)
+    if firsts == schedule.names:
+        return schedule
+    failures = schedule.failures.copy()
+    failures["tensor"][failures["site"] == SITES.index("weight")] += len(firsts)
+    return Schedule.join([Schedule(failures, schedule.names + firsts)])
 
 
 def _bind_to_weight(name: str, tensor: object, hits: Hits) -> None:
@@ -86,6 +78,6 @@ def _bind_to_weight(name: str, tensor: object, hits: Hits) -> None:
         raise InputError(f"Cannot reach {name}: it is packed, or holds no values yet.")
     require_inside(name, stored.numel(), hits)
     require_width(name, width(stored), hits)
-    if hits["peaks"].any():
-        hits["offset"] += hits["peaks"].astype(np.float64) * peak(stored)
+    if hits.uses("peaks"):
+        hits["offset"] = hits.packed("offset") + hits.packed("peaks").astype(np.float64) * peak(stored)
         hits["peaks"] = 0

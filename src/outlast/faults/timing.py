@@ -15,7 +15,7 @@ class Timing(ABC):
 
     @abstractmethod
     def times(self, components: int, horizon: float, rng: np.random.Generator) -> NDArray[np.float64]:
-        """Sorted failure times in [0, horizon], at most one for each component."""
+        """Failure times in [0, horizon] and in random order, at most one for each component."""
 
     @abstractmethod
     def expected(self, components: int, horizon: float) -> float:
@@ -51,7 +51,7 @@ class Exactly(Timing):
                 f"A fraction of {self.fraction:g} of {components:,} components rounds to no failure. "
                 "Raise it, or give Poisson a rate per component."
             )
-        return np.sort(rng.uniform(0, horizon, count))
+        return horizon * rng.random(count) if horizon else np.zeros(count)
 
     def __repr__(self) -> str:
         return f"Exactly({self.count if self.fraction is None else f'fraction={self.fraction}'})"
@@ -88,7 +88,7 @@ class Poisson(Timing):
             arrivals.append(elapsed + gaps.cumsum())
             elapsed, left = arrivals[-1][-1], left - len(gaps)
         in_mean_gaps = np.concatenate(arrivals)
-        return np.asarray(in_mean_gaps[in_mean_gaps <= expected] / self.rate)
+        return rng.permutation(in_mean_gaps[in_mean_gaps <= expected] / self.rate)
 
     def expected(self, components: int, horizon: float) -> float:
         total = self.rate * horizon
@@ -145,5 +145,8 @@ def _independent_lives(
 ) -> NDArray[np.float64]:
     """Draw how many fail by the horizon, whose cumulative hazard is `hazard`, and then only their times."""
     chance = -math.expm1(-hazard)
-    quantiles = np.sort(rng.uniform(0, chance, rng.binomial(components, chance)))
+    count = rng.binomial(components, chance)
+    if not horizon:
+        return np.zeros(count)
+    quantiles = chance * rng.random(count)
     return np.asarray(horizon * (-np.log1p(-quantiles) / hazard) ** (1 / shape))

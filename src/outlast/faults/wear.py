@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
 from torch import nn
 
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
-from outlast.faults.components import PARTS, Group, select
+from outlast.faults.components import CHECK_BITS, PARTS, Group, select
 from outlast.faults.kinds import PRESETS, Fault, as_fault
-from outlast.faults.records import SITES, blank_failures, pieces
-from outlast.faults.schedule import Schedule
+from outlast.faults.records import FailureColumns
+from outlast.faults.schedule import Grouped, Schedule, Section
+from outlast.faults.subsets import subset
 from outlast.faults.timing import Timing
 
 Seed: TypeAlias = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
@@ -90,30 +92,27 @@ class Wear:
         """`sample`, for a loop that has looked the groups up once."""
         require_between("horizon", horizon, 0)
         rng = np.random.default_rng(seed)
-        starts = np.cumsum([0, *(self._components_in(group) for group in groups)])
-        times = self._timing().times(int(starts[-1]), horizon, rng)
-        chosen = rng.choice(starts[-1], len(times), replace=False)
-        sites = np.array([SITES.index(group.site) for group in groups], np.int8)
-        widths = np.array([group.width for group in groups])
-        positions = {width: self.fault.positions(width) for width in set(widths.tolist())}
+        starts = list(accumulate(map(self._components_in, groups), initial=0))
+        times = self._timing().times(starts[-1], horizon, rng)
+        index = subset(starts[-1], len(times), rng)
+        spans = [slice(*ends) for ends in pairwise(index.searchsorted(starts).tolist())]
+        bits = np.empty(len(index), np.int8)
+        for group, start, span in zip(groups, starts, spans, strict=False):
+            index[span] -= start
+            if horizon:
+                rng.shuffle(index[span])
+                times[span].sort()
+            if positions := self._positions(group):
+                index[span], places = np.divmod(index[span], len(positions))
+                bits[span] = np.array(positions)[places]
 
-        failures = blank_failures(len(times))
-        for piece in pieces(len(failures)):
-            some, owner = failures[piece], starts.searchsorted(chosen[piece], "right") - 1
-            index = chosen[piece] - starts[owner]
-            for width, bits in positions.items():
-                if bits is not None:
-                    rows = widths[owner] == width
-                    index[rows], place = np.divmod(index[rows], len(bits))
-                    some["bit"][rows] = np.array(bits)[place]
-            some["time"], some["site"], some["tensor"], some["index"] = (
-                times[piece],
-                sites[owner],
-                owner,
-                index,
-            )
-        self.fault.draw(failures, rng)
-        return Schedule(failures, [group.name for group in groups])
+        columns = FailureColumns(len(index))
+        self.fault.draw(columns, rng)
+        columns["index"], columns["time"] = index, times if horizon else 0
+        if self.fault.positions(64) is not None:
+            columns["bit"] = bits
+        sections = [Section(group.site, group.name, span) for group, span in zip(groups, spans, strict=True)]
+        return Grouped(columns, sections, None if horizon else int(rng.random() * 2**53))
 
     def _timing(self) -> Timing:
         if self.when is None:
@@ -121,8 +120,13 @@ class Wear:
         return self.when
 
     def _components_in(self, group: Group) -> int:
-        bits = self.fault.positions(group.width)
+        bits = self._positions(group)
         return group.size * (1 if bits is None else len(bits))
+
+    def _positions(self, group: Group) -> tuple[int, ...] | None:
+        if group.name.endswith(CHECK_BITS) and (named := self.fault.positions(64)):
+            return tuple(bit for bit in named if bit < group.width)  # A code's word is short.
+        return self.fault.positions(group.width)
 
 
 def _several(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -66,48 +66,36 @@ def stored_as(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def column(hits: Hits, field: str, like: Tensor) -> Tensor:
-    """One field of the hits, in the type and on the device of `like`."""
-    return torch.from_numpy(hits[field].copy()).to(like)
+    """One field of the hits, ready to broadcast, in the type and on the device of `like`."""
+    return torch.tensor(hits.packed(field)).to(like)
 
 
-def corrupt(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
-    """New numbers: `values[..., k]` just after `hits[k]`. Gradients pass through changed bits unchanged.
+def moved(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
+    """New numbers: `values[..., k]`, scaled and shifted by `hits[k]`.
 
     `peaks` sizes the hits that are still relative to a range.
     """
-    if (hits["gain"] != 1).any() or hits["offset"].any() or hits["peaks"].any():
-        wide = computable(values)
-        gain, offset = column(hits, "gain", wide), column(hits, "offset", wide)
-        if peaks is not None:
-            offset = offset + column(hits, "peaks", wide) * peaks
-        # Selected, not multiplied: 0 × inf must be 0, and an untouched -0.0 or NaN must keep its bits.
-        moved = stored_as(torch.where(gain == 0, offset, gain * wide + offset), values.dtype)
-        result = torch.where((gain == 1) & (offset == 0), values, moved)
-    else:
-        result = values.clone()
+    if not (hits.uses("gain") or hits.uses("offset") or hits.uses("peaks")):
+        return values.clone()
+    wide = computable(values)
+    gain, offset = column(hits, "gain", wide), column(hits, "offset", wide)
+    if peaks is not None:
+        offset = offset + column(hits, "peaks", wide) * peaks
+    # Selected, not multiplied: 0 × inf must be 0, and an untouched -0.0 or NaN must keep its bits.
+    changed = stored_as(torch.where(gain == 0, offset, gain * wide + offset), values.dtype)
+    return torch.where((gain == 1) & (offset == 0), values, changed)
+
+
+def corrupt(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
+    """`moved`, and with the bits struck too. Gradients pass through changed bits unchanged."""
+    result = moved(values, hits, peaks)
     words = as_words(result.data)
-    if hits["flip"].any():
+    if hits.uses("flip"):
         words ^= column(hits, "flip", words)
-    if hits["hold"].any():
+    if hits.uses("hold"):
         words &= ~column(hits, "hold", words)
         words |= column(hits, "held", words)
     return result
-
-
-def bitwise(hits: Hits, like: Tensor) -> tuple[Tensor, Tensor]:
-    """`keep` and `toggle`: a hit that is not analog turns a word of `like` into `word & keep ^ toggle`.
-
-    The bits that it does not keep are held from then on.
-    """
-    whole, hold, integers = hits["gain"] == 0, hits["hold"].copy(), f"i{like.element_size()}"
-    toggle = hits["flip"].astype(integers)
-    if hits["offset"].any():
-        offsets = stored_as(column(hits, "offset", computable(like.new_empty(0, device="cpu"))), like.dtype)
-        toggle ^= as_words(offsets).numpy() * whole
-    if hold.any():
-        toggle = (toggle & ~hold | hits["held"]).astype(integers)
-    keep = ~hold.astype(integers) * ~whole
-    return torch.from_numpy(keep).to(like.device), torch.from_numpy(toggle).to(like.device)
 
 
 def fading(hits: Hits, now: float) -> np.ndarray:
@@ -117,9 +105,9 @@ def fading(hits: Hits, now: float) -> np.ndarray:
 
 def rounds(index: np.ndarray) -> list[np.ndarray]:
     """Row numbers, split so that no group hits a place twice and the hits on one place stay in order."""
-    groups, pending = [], np.arange(len(index))
+    groups, pending = [], np.argsort(index, kind="stable")
     while len(pending):
-        _, first = np.unique(index[pending], return_index=True)
-        groups.append(pending[first])
-        pending = np.delete(pending, first)
+        is_first = np.diff(index[pending], prepend=-1) != 0
+        groups.append(pending[is_first])
+        pending = pending[~is_first]
     return groups

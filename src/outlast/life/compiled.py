@@ -8,13 +8,14 @@ from torch import Tensor
 from outlast import calling
 from outlast.cluster.feedback import is_plain
 from outlast.cluster.meanings import meaning_of
+from outlast.faults.schedule import Schedule
 from outlast.kernel.networks import Networks
 from outlast.kernel.patterns import Patterns
 from outlast.kernel.plan import UnsuitableError
 from outlast.kernel.settings import Learning
 from outlast.life.design import Design
 from outlast.life.rigs import Rig
-from outlast.life.runs import Runs, joined
+from outlast.life.runs import Runs
 from outlast.life.service import Service
 from outlast.training.losses import as_outputs
 from outlast.training.rules import Backprop
@@ -46,7 +47,7 @@ class KernelRig(Rig):
         healthy = calling.predict(design.members[0], stream[:64])
         if meaning_of(service.task, healthy) == "logits":
             raise UnsuitableError("The kernel feeds back the outputs themselves, with no softmax.")
-        self._networks.wear(list(map(joined, runs.schedules)))
+        self._networks.wear(list(map(_joined, runs.schedules)))
         targets = None
         if design.strategy.teacher and service.labels is not None:
             targets = as_outputs(service.labels, torch.Size([len(stream), healthy.shape[1]])).numpy()
@@ -63,3 +64,13 @@ class KernelRig(Rig):
 
     def passes(self) -> float:
         return 3.0
+
+
+def _joined(schedules: list[Schedule]) -> Schedule:
+    """The members' schedules as one, under the names that a list of the members gives their tensors."""
+    return Schedule.join(
+        [
+            Schedule(schedule.failures, [f"{place}.{name}" for name in schedule.names])
+            for place, schedule in enumerate(schedules)
+        ]
+    )

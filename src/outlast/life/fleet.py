@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +12,7 @@ from outlast import calling
 from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import JUDGES
-from outlast.faults.records import Hits, in_time_order
-from outlast.faults.targets import Target
+from outlast.faults.records import Hits, Target, merged
 
 
 class Fleet(Cluster):
@@ -60,16 +58,17 @@ class Fleet(Cluster):
 
     def gather(self, targets: Sequence[Sequence[Sequence[Target]]]) -> list[Target]:
         """The failures of each member of each run, as failures of the stacks."""
-        pieces: dict[str, list[Hits]] = defaultdict(list)
+        by_name: dict[str, dict[int, Hits]] = defaultdict(dict)
         for place, own in enumerate(member for run in targets for member in run):
             for target in own:
-                name = f"members.0.{target.name}"
-                target.hits["index"] += place * self.get_parameter(name)[0, 0].numel()
-                pieces[name].append(target.hits)
-        return [
-            Target("weight", name, in_time_order(np.concatenate(hits)), np.empty(0, np.intp))
-            for name, hits in pieces.items()
-        ]
+                by_name[f"members.0.{target.name}"][place] = target.hits
+        gathered = []
+        for name, hits in by_name.items():
+            size = self.get_parameter(name)[0, 0].numel()
+            gathered.append(
+                Target("weight", name, merged(list(hits.values()), [size * place for place in hits]))
+            )
+        return gathered
 
 
 class _Stack(nn.Module):

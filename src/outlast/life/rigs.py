@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from outlast.faults.targets import Target, locate
 from outlast.hardening import scrubbing
 from outlast.life.design import Design
 from outlast.life.fleet import Fleet
-from outlast.life.runs import Runs, joined
+from outlast.life.runs import Runs
 from outlast.life.service import Service
 
 _SAMPLE = slice(16)
@@ -93,7 +94,11 @@ class PlainRig(Rig):
 
     def _build(self, design: Design, schedules: list[list[Schedule]]) -> tuple[Cluster, list[Target]]:
         cluster = design.cluster()
-        return cluster, locate(cluster, joined(schedules[0], "members."))
+        return cluster, [
+            replace(target, name=f"members.{place}.{target.name}")
+            for place, own in enumerate(map(locate, cluster.members, schedules[0]))
+            for target in own
+        ]
 
     def _for_all_runs(self, inputs: Inputs) -> Inputs:
         return inputs

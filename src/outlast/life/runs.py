@@ -1,14 +1,9 @@
 """What makes one run differ from another: its failures, and its place in the stream."""
 
-from collections.abc import Sequence
-from functools import reduce
-from operator import add
-
 import numpy as np
 from numpy.typing import NDArray
 
 from outlast import calling
-from outlast.faults.schedule import Schedule
 from outlast.life.design import Design
 from outlast.life.service import Service
 
@@ -41,13 +36,6 @@ class Runs:
 
     def failure_times(self) -> list[NDArray[np.float64]]:
         """For each run, when its components fail, in order."""
-        return [np.sort(np.concatenate([each.failures["time"] for each in run])) for run in self.schedules]
-
-
-def joined(schedules: Sequence[Schedule], prefix: str = "") -> Schedule:
-    """The members' schedules as one, under the names that a list of the members gives their tensors."""
-    renamed = (
-        Schedule(schedule.failures, [f"{prefix}{place}.{name}" for name in schedule.names])
-        for place, schedule in enumerate(schedules)
-    )
-    return reduce(add, renamed)
+        return [
+            np.sort(np.concatenate([each.times() for each in run]), kind="stable") for run in self.schedules
+        ]

@@ -1,0 +1,110 @@
+"""What a tensor's hits do to its stored words, worked out before any of them strikes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outlast.faults.columns import Rows
+from outlast.faults.records import Hits
+from outlast.faults.words import as_words, handy, rounds, stored_as
+
+CROWDED = 1 / 16  # If this share of a tensor fails, a pass over all of it beats gathering and scattering.
+SMALL = 2**16  # As it does if the tensor has no more elements than this.
+
+
+class Marks:
+    """After hit k its word is `word & keep[k] ^ toggle[k]`, and passes `gain[k]` of its gradient.
+
+    The bits that are not kept are held from then on. All three allow for earlier hits on the same word, and
+    each is a plain number where it is the same for every hit.
+    """
+
+    def __init__(self, hits: Hits, stored: Tensor) -> None:
+        self.index = hits["index"]
+        keep, toggle, gain = *_bitwise(hits, stored), hits.packed("gain")
+        self.repeats = _has_repeats(self.index, stored.numel())
+        if self.repeats:
+            self._number_cells()
+            keep, toggle, gain = self._compounded(keep, toggle, gain)
+        wide = np.float64 if stored.dtype == torch.float64 else np.float32
+        self.keep, self.toggle = _for_use_with(stored, keep), _for_use_with(stored, toggle)
+        self.gain = _for_use_with(stored, gain, wide)
+        self.holds = bool(np.count_nonzero(keep != -1)) if keep.ndim else self.keep != -1
+
+    def rounds(self, start: int, stop: int) -> Sequence[Rows]:
+        """These hits in batches, none of which strikes a word twice."""
+        return (
+            [rows + start for rows in rounds(self.index[start:stop])]
+            if self.repeats
+            else [slice(start, stop)]
+        )
+
+    def first(self, stop: int) -> Rows:
+        """The first hit on each word that is struck before `stop`."""
+        return self._firsts[: self._firsts.searchsorted(stop)] if self.repeats else slice(stop)
+
+    def latest(self, stop: int) -> Rows:
+        """The latest hit before `stop` on each of the same words."""
+        if not self.repeats:
+            return slice(stop)
+        rows = np.zeros(self._firsts.searchsorted(stop), int)
+        np.maximum.at(rows, self._cells[:stop], np.arange(stop))
+        return rows
+
+    def cells(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Where the words of these hits stand in `first` and `latest`."""
+        return self._cells[rows] if self.repeats else rows
+
+    def _number_cells(self) -> None:
+        _, firsts, cells = np.unique(self.index, return_index=True, return_inverse=True)
+        self._firsts = np.sort(firsts)
+        self._cells = self._firsts.searchsorted(firsts)[cells]
+
+    def _compounded(self, *columns: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+        keep, toggle, gain = (np.broadcast_to(each, len(self.index)).copy() for each in columns)
+        previous = self._firsts.copy()
+        for rows in rounds(self.index)[1:]:
+            earlier = previous[self._cells[rows]]
+            forced = keep[rows] & ~keep[earlier]
+            toggle[rows] = toggle[rows] & ~forced | toggle[earlier] & forced
+            keep[rows] &= keep[earlier]
+            gain[rows] *= gain[earlier]
+            previous[self._cells[rows]] = rows
+        return keep, toggle, gain
+
+
+def at(marks: Any, rows: Rows) -> Any:
+    """Some rows of `keep`, `toggle` or `gain`."""
+    return marks if isinstance(marks, int | float) else marks[rows]
+
+
+def _bitwise(hits: Hits, stored: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each hit's own `keep` and `toggle`. A hit that scales or shifts a number leaves its bits to others."""
+    words, hold, whole = f"i{stored.element_size()}", hits.packed("hold"), hits.packed("gain") == 0
+    keep, toggle = np.where(whole, np.zeros((), words), (~hold).astype(words)), hits.packed("flip")
+    if hits.uses("offset"):
+        values = stored_as(torch.tensor(hits.packed("offset")), stored.dtype)
+        toggle = toggle ^ as_words(values).numpy() * whole
+    if hits.uses("hold"):
+        toggle = toggle & ~hold | hits.packed("held")
+    return keep, toggle.astype(words)
+
+
+def _has_repeats(index: NDArray[np.int64], size: int) -> bool:
+    if not np.count_nonzero(index[1:] <= index[:-1]):
+        return False
+    if size > max(SMALL, len(index) / CROWDED):
+        return not np.diff(np.sort(index)).all()
+    seen = np.zeros(size, bool)
+    seen[index] = True
+    return np.count_nonzero(seen) < len(index)
+
+
+def _for_use_with(stored: Tensor, values: NDArray[Any], dtype: type | None = None) -> Any:
+    return (
+        handy(torch.from_numpy(np.asarray(values, dtype)).to(stored.device)) if values.ndim else values.item()
+    )

@@ -1,0 +1,47 @@
+"""Choosing exactly so many components, none twice, at a few nanoseconds each."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FEW = 2048
+_CROWDED = 1 / 16  # From this share on, a random byte for every component is cheaper than a sort.
+
+
+def subset(size: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """`count` of the numbers under `size`, in order.
+
+    Every such set is equally likely, because each step treats all numbers alike.
+    """
+    if count <= _FEW:
+        return np.sort(rng.choice(size, count, replace=False, shuffle=False))
+    if count < _CROWDED * size:
+        return _by_sorting(size, count, rng)
+    if count <= size / 2:
+        return np.flatnonzero(_mask(size, count, rng))
+    return np.flatnonzero(~_mask(size, size - count, rng))
+
+
+def _by_sorting(size: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """Draw a few too many, and drop the repeats and a random surplus."""
+    draws = math.ceil(-size * math.log1p(-(count + _margin(count)) / size))
+    found = np.empty(0, int)
+    while len(found) < count:
+        found = np.sort(rng.integers(size, size=draws, dtype=np.int32 if size < 2**31 else np.int64))
+        found = found[np.append(True, found[1:] != found[:-1])]
+    surplus = rng.choice(len(found), len(found) - count, replace=False, shuffle=False)
+    return np.delete(found, surplus).astype(np.int64, copy=False)
+
+
+def _mask(size: int, count: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """Mark a few too few by a random byte each, and then the rest one by one."""
+    words = rng.integers(2**64, size=math.ceil(size / 8), dtype=np.uint64)
+    mask = words.view(np.uint8)[:size] < int(256 * (count - _margin(count)) / size)
+    while (missing := count - np.count_nonzero(mask)) > 0:
+        mask[rng.integers(size, size=missing)] = True
+    return _mask(size, count, rng) if missing else mask
+
+
+def _margin(count: int) -> float:
+    return 3 * math.sqrt(count)
