@@ -1,7 +1,6 @@
 """What holds for every method, on every kind of model."""
 
 import copy
-import io
 import json
 import pickle
 
@@ -12,6 +11,7 @@ from torch import nn
 from outlast import BitFlip, Exactly, Wear, calling, damage
 from outlast.hardening.description import attach, describe
 from outlast.hardening.learning import Resample, Retrain
+from outlast.hardening.memory import unsealed
 from outlast.hardening.methods import METHODS, hardened
 
 RECIPES = {name: [name] for name in METHODS} | {
@@ -140,8 +140,12 @@ def test_onnx_gives_the_same_answers_and_keeps_the_guards():
     runtime = pytest.importorskip("onnxruntime")
     model, x = build("convolutional")
     tough = hardened(model, ["secded", "guard-weights", "guard-activations"], DEAD, x)
-    file = io.BytesIO(torch.onnx.export(tough, (x,), verbose=False).model_proto.SerializeToString())
-    session = runtime.InferenceSession(file.getvalue())
+    with pytest.warns(UserWarning, match="cannot hold an error code"):
+        torch.onnx.export(tough, (x,), verbose=False)
+    tough[4].weight.data.view(torch.int32)[0, 0] ^= 1 << 23
+    with unsealed(tough):
+        exported = torch.onnx.export(tough, (x,), verbose=False)
+    session = runtime.InferenceSession(exported.model_proto.SerializeToString())
     for inputs in (x, x * 1e6):
         (outputs,) = session.run(None, {session.get_inputs()[0].name: inputs.numpy()})
         torch.testing.assert_close(

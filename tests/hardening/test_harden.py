@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
 from outlast import Exactly, InputError, Resample, Retrain, Schedule, Stuck, Wear, calling, damage
 from outlast.hardening import harden as hardening
+from outlast.hardening.choosing import choose
 from outlast.hardening.method import Method
 from outlast.hardening.methods import candidates, mission_for, name_of
-from outlast.hardening.scoring import Marks
+from outlast.hardening.rows import Rows
+from outlast.hardening.scoring import Exam, Marks
 from outlast.stats.estimate import mean_of
 
 FLIPS = Wear("bitflip", "parameters", Exactly(fraction=0.01))
@@ -111,9 +114,89 @@ def test_unlabelled_outputs_are_never_guessed_to_be_classes():
         harden(model, x, STUCK, task=None)
 
 
+def test_a_lone_unlabelled_output_is_a_class_unless_the_task_is_regression():
+    model, x, _ = problem("binary")
+    result = harden(model, x, DEAD, "guard-weights", seed=3)
+    agreements = []
+    for run in range(8):
+        with damage(model, DEAD.sample(model, seed=[3, 2, run])):
+            answers = model(x) > 0
+        agreements.append((answers == (model(x) > 0)).double().mean().item())
+    assert result.metric == "agreement"
+    assert result.before.runs.tolist() == pytest.approx(agreements)
+    regression = harden(model, x, DEAD, "guard-weights", task="regression")
+    assert (regression.metric, regression.settings["labelled"]) == ("R²", False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "written"),
+    [
+        ("binary", lambda y: y.float()),
+        ("binary", lambda y: y[:, None].float()),
+        ("classes", lambda y: y.float()),
+        ("classes", F.one_hot),
+        ("classes", lambda y: 0.1 + 0.7 * F.one_hot(y)),
+    ],
+)
+def test_labels_mean_the_same_however_they_are_written(kind, written):
+    model, x, y = problem(kind)
+    usual, other = (harden(model, (x, each), DEAD, Resample(epochs=1)) for each in (y, written(y)))
+    assert other.conclusion() == usual.conclusion()
+
+
+def test_whole_numbers_can_be_the_targets_of_a_regression():
+    model, x, y = problem("regression")
+    floats, whole = (
+        harden(model, (x, each), DEAD, Resample(epochs=1), task="regression")
+        for each in (y.round(), y.round().long())
+    )
+    assert whole.conclusion() == floats.conclusion()
+
+
+def test_a_label_for_each_output_is_learnt():
+    model, x, _ = problem()
+    result = harden(model, (x, model(x) > 2), DEAD, Resample(epochs=20))
+    assert result.after.damaged.value > result.before.damaged.value
+
+
+@pytest.mark.parametrize(("method", "adapts"), [(Resample(epochs=1), False), (Retrain(epochs=1), True)])
+def test_batch_statistics_adapt_only_to_one_chip(method, adapts):
+    model, x, y = problem()
+    model = nn.Sequential(model[0], nn.BatchNorm1d(24), *model[1:])
+    tough = harden(model, (x, y), DEAD, method).model
+    assert tough[1].running_mean.any() == adapts
+    assert tough[1].bias.any()
+    assert all(module.training for module in tough[1:2])
+    assert not tough[1]._forward_pre_hooks
+
+
+def test_a_choice_can_be_held_to_a_clean_loss():
+    model, x, y = problem("regression")
+    mission, rows = mission_for(model, DEAD, x, y, 0, (), 0), Rows(x, y, "regression")
+    recipes = [(Resample(epochs=30),)]
+    free = choose(model, recipes, mission, rows, 8, outlast.Jobs(workers=1))
+    lost = free.tried["clean"].iloc[0] - free.tried["clean"].iloc[1]
+    assert free.recipe == recipes[0]
+    assert choose(model, recipes, mission, rows, 8, outlast.Jobs(workers=1), lost / 2).recipe == ()
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch deprecates its own quantisation.
+@pytest.mark.parametrize("packed", [True, False])
+def test_quantised_layers_are_refused_by_name(packed):
+    model, x, y = copy.deepcopy(problem())
+    if packed:
+        model = torch.ao.quantization.quantize_dynamic(model)
+    else:
+        torchao = pytest.importorskip("torchao.quantization")
+        torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+    with pytest.raises(InputError, match=r"uantised.*`layers`"):
+        harden(model, (x, y), FLIPS)
+
+
 def test_training_at_every_age_keeps_the_young_model_good():
     model, x, y = problem("regression")
-    whole, end = (harden(model, (x, y), DEAD, Resample(whole_life=each, epochs=30)) for each in (True, False))
+    methods = (Resample(whole_life=each, epochs=30) for each in (True, False))
+    whole, end = (harden(model, (x, y), DEAD, method, task=None) for method in methods)
     assert whole.after.clean.low > end.after.clean.high
 
 
@@ -156,8 +239,8 @@ class Spy(Method):
 def test_a_recipe_that_harms_is_not_chosen_and_rows_are_held_out(monkeypatch, test_rows):
     model, x, y = problem()
     monkeypatch.setattr(hardening, "candidates", lambda *_: [(Spy(),)])
-    exams, make = [], hardening.Exam.of
-    monkeypatch.setattr(hardening.Exam, "of", lambda *args: exams.append(args[1]) or make(*args))
+    exams, make = [], Exam.of
+    monkeypatch.setattr(Exam, "of", lambda given, rows: exams.append(rows.inputs) or make(given, rows))
     test = (x[:test_rows], y[:test_rows]) if test_rows else None
     result = harden(model, (x[test_rows:], y[test_rows:]), DEAD, test=test)
     assert result.methods == ()
@@ -176,7 +259,7 @@ def test_intervals_cover_the_truth():
         covered += estimate.low <= 0.72 <= estimate.high
     assert covered >= 0.93 * 400
     perfect = Marks(np.ones(1), np.zeros(1), 30, is_share=True).estimate()
-    assert perfect.low == pytest.approx(30 / (30 + 1.96**2), abs=1e-4)
+    assert perfect.low == pytest.approx(0.025 ** (1 / 30))
 
 
 def poisoned():
@@ -199,6 +282,8 @@ def poisoned():
         ({"data": problem()[1][:5]}, "at least 20 rows"),
         ({"data": problem()[1][:, :5]}, "cannot take these inputs"),
         ({"model": poisoned()}, "NaN or infinity in 0.bias"),
+        ({"data": (problem()[1], problem()[2] / 2)}, "whole numbers, or rows that sum to 1"),
+        ({"data": (problem()[1], problem()[2].gt(0).float()), "task": None}, "all 0 or 1"),
         ({"runs": 1}, "runs"),
     ],
 )

@@ -4,6 +4,8 @@ import copy
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pandas as pd
 import pytest
@@ -70,6 +72,43 @@ def test_nothing_decoded_outlives_a_call(code):
 
 
 @both_codes
+def test_a_pass_stays_corrected_when_one_in_another_thread_ends(code):
+    model, first_is_in, second_is_in = tough(code), Event(), Event()
+    healthy = model(X)
+    model[2].weight.data.view(torch.int32)[0, 0] ^= 1 << 30
+
+    def wait_for_the_other(*_):
+        if not first_is_in.is_set():
+            first_is_in.set()
+            assert second_is_in.wait(60)
+        else:  # The second waits within the last layer, which has yet to use its weights.
+            second_is_in.set()
+            first.result(60)
+
+    def forward(x):
+        wait_for_the_other()
+        return nn.Linear.forward(model[2], x)
+
+    model[2].forward._replaced = forward
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(model, X)
+        assert first_is_in.wait(60)
+        assert torch.equal(model(X), healthy)
+    assert torch.equal(first.result(), healthy)
+    assert "weight" not in vars(model[2])
+
+
+@both_codes
+def test_a_copy_made_during_a_pass_reads_its_own_words(code):
+    model, copies = tough(code), []
+    with model[1].register_forward_hook(lambda *_: copies.append(copy.deepcopy(model[0]))), torch.no_grad():
+        model[0].weight.data.view(torch.int32)[0, 0] ^= 1 << 30
+        model(X)
+    copies[0].load_state_dict({name: each * 0 for name, each in model[0].state_dict().items()})
+    assert not copies[0](X).any()
+
+
+@both_codes
 def test_a_layer_called_alone_is_protected(code):
     model = tough(code)
     healthy = model[0](X)
@@ -133,6 +172,14 @@ def test_loading_tells_plain_weights_from_damaged_words(code):
     damaged[0].weight.data.view(torch.int32).bitwise_xor_(1 << 30)
     model.load_state_dict(damaged.state_dict())
     assert torch.equal(model(X), healthy)
+
+
+@both_codes
+def test_plain_weights_can_be_loaded_into_one_layer(code):
+    model, plain = tough(code), network()
+    plain[2].weight.data *= 1.3
+    model.load_state_dict(plain[2].state_dict(prefix="2."), strict=False)
+    torch.testing.assert_close(model(X), plain(X), atol=0.003, rtol=0)
 
 
 @both_codes

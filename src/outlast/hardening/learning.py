@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.errors import InputError
+from outlast.errors import InputError, require_between, require_count, require_positive
 from outlast.faults.kinds import as_hits
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
@@ -20,13 +21,14 @@ from outlast.faults.wear import Wear
 from outlast.faults.words import peak
 from outlast.hardening.memory import unsealed
 from outlast.hardening.method import Method, Mission
-from outlast.scores import are_probabilities
-from outlast.training.course import Course
+from outlast.scores import are_probabilities, task_of
+from outlast.training.optimisers import Lean
 from outlast.training.resampled import Resampled
 from outlast.training.rules import Adam
 from outlast.training.train import train
 
 _STEPS, _MOST_EPOCHS = 2000, 200
+_ROWS_TO_READ = 64
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -42,8 +44,11 @@ class _Training(Method):
     learns = True
 
     def __post_init__(self) -> None:
-        rule = Adam() if self.learning_rate is None else Adam(self.learning_rate)
-        Course(rule, 1 if self.epochs is None else self.epochs, self.batch_size, None)  # It checks them.
+        if self.epochs is not None:
+            require_count("epochs", self.epochs)
+        if self.learning_rate is not None:
+            require_positive("learning_rate", self.learning_rate)
+        require_count("batch_size", self.batch_size)
 
     def _batches(self, mission: Mission) -> int:
         return math.ceil(calling.count(mission.inputs) / self.batch_size)
@@ -59,29 +64,20 @@ class _Training(Method):
         rule: type[Adam] = Adam,
         clip: float | None = None,
     ) -> None:
-        chosen = mission.parameters(model).values()
+        chosen = set(mission.parameters(model).values())
         fan_in = max(math.prod(parameter.shape[1:]) for parameter in chosen)
         targets, loss = _lesson(model, mission)
-        rate = self.learning_rate or min(1 / fan_in, 0.02)
-        learning = set(map(id, chosen))
-        flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-        kept = [(buffer, buffer.clone()) for buffer in _buffers_outside(model, learning) if mission.layers]
-        for parameter, _ in flags:
-            parameter.requires_grad_(id(parameter) in learning)
-        with unsealed(model):
+        # Under fresh failures, a batch's own statistics would hide shifts that service will not hide.
+        with _only_learning(model, chosen, adapts_statistics=isinstance(failing, Schedule)), unsealed(model):
             train(
                 model,
                 (mission.inputs, targets),
                 failing,
                 epochs=self._epochs(mission),
                 batch_size=self.batch_size,
-                rule=rule(rate, loss=loss, anneal=True, clip=clip),
+                rule=rule(self.learning_rate or min(1 / fan_in, 0.02), loss=loss, anneal=True, clip=clip),
                 seed=mission.seed,
             )
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)
-        for buffer, before in kept:
-            buffer.copy_(before)
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,8 @@ class Resample(_Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Adam(clip=self.clip)
+        if self.clip is not None:
+            require_between("clip", self.clip, 1)
 
     def apply(self, model: nn.Module, mission: Mission) -> None:
         if not isinstance(mission.wear, Wear):
@@ -161,7 +158,7 @@ def _adopt_stuck_values(model: nn.Module, chip: Schedule, chosen: dict[str, nn.P
 class _AdamWithinRange(Adam):
     """Keeps each tensor's largest magnitude as it is, since the chip's saturated cells are pinned to it."""
 
-    def optimiser(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+    def optimiser(self, parameters: list[Tensor]) -> Lean:
         tensors = [parameter.data for parameter in parameters if parameter.any()]
         places = [torch.unravel_index(tensor.abs().argmax(), tensor.shape) for tensor in tensors]
         tops = [float(tensor[place]) for tensor, place in zip(tensors, places, strict=True)]
@@ -177,22 +174,34 @@ class _AdamWithinRange(Adam):
 
 def _lesson(model: nn.Module, mission: Mission) -> tuple[Tensor, str]:
     """The targets and the loss. Outputs that all lie in [0, 1] are probabilities, and others are logits."""
-    targets = mission.targets
-    outputs = calling.predict(
-        model, mission.inputs if targets is None else calling.take(mission.inputs, slice(512))
-    )
-    several = outputs.ndim > 1 and outputs.shape[-1] > 1
-    probabilities = are_probabilities(outputs)
-    if targets is None:
-        return (
-            (outputs.softmax(-1), "cross_entropy") if several and not probabilities else (outputs, "squared")
-        )
-    if targets.is_floating_point() or probabilities:
-        return targets, "squared"
-    return targets, "cross_entropy" if several else "binary_cross_entropy"
+    inputs, labels = mission.inputs, mission.targets
+    if labels is not None:  # A few rows show what kind the outputs are.
+        inputs = calling.take(inputs, slice(None, None, math.ceil(len(labels) / _ROWS_TO_READ)))
+    outputs = calling.predict(model, inputs)
+    is_regression = (mission.task if labels is None else task_of(labels)) == "regression"
+    if is_regression or are_probabilities(outputs):
+        return outputs if labels is None else labels, "squared"
+    if labels is not None:
+        has_label_for_each_output = labels[0].numel() == outputs[0].numel()
+        return labels, "binary_cross_entropy" if has_label_for_each_output else "cross_entropy"
+    if outputs.ndim > 1 and outputs.shape[-1] > 1:
+        return outputs.softmax(-1), "cross_entropy"
+    return outputs.sigmoid(), "binary_cross_entropy"
 
 
-def _buffers_outside(model: nn.Module, learning: set[int]) -> list[Tensor]:
-    """The running statistics of the layers that are not being trained."""
-    idle = (module for module in model.modules() if learning.isdisjoint(map(id, module.parameters(False))))
-    return [buffer for module in idle for buffer in module.buffers(recurse=False)]
+@contextmanager
+def _only_learning(model: nn.Module, chosen: set[nn.Parameter], adapts_statistics: bool) -> Iterator[None]:
+    """Freeze all but the chosen parameters, and all running statistics but those that may adapt with them."""
+    with calling.in_mode(model, training=False), ExitStack() as undo:
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(parameter in chosen)
+        for layer in model.modules():
+            adapts = adapts_statistics and chosen.issuperset(layer.parameters(recurse=False))
+            if hasattr(layer, "running_var") and not adapts:
+                undo.enter_context(layer.register_forward_pre_hook(_as_in_service))
+        yield
+
+
+def _as_in_service(layer: nn.Module, _: object) -> None:
+    layer.eval()

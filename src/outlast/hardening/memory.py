@@ -1,17 +1,22 @@
 """Making any module compute with its protected weights, while it keeps its class and its names.
 
 For the length of one call, what each `Store` reads as shadows the parameter among the module's attributes.
-Nothing decoded outlives the call: a kept copy would sit unprotected in the same failing memory.
+Nothing decoded outlives the calls in progress: a kept copy would sit unprotected in the same failing memory.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import groupby
+from threading import Lock, get_ident
 from types import CodeType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from outlast.hardening.stores import Store
+
+_SHADOWS = Lock()
 
 
 def stores_of(model: nn.Module) -> list[Store]:
@@ -61,17 +66,26 @@ def unsealed(model: nn.Module) -> Iterator[None]:
 
 
 def _seal_plain_weights(model: nn.Module, _: object) -> None:
-    """Give loaded weights their check bits if they have none, since decoding them would destroy them.
+    """Give loaded weights their check bits if they have none, since decoding them would destroy them."""
+    coded = [store for store in stores_of(model) if store.code is not None and store.sealed]
+    if not _are_plain(coded):
+        layers = (list(own) for _, own in groupby(coded, lambda store: store.places[0][0]))
+        coded = [store for own in layers if _are_plain(own) and _fail_in_many_ways(own) for store in own]
+    for store in coded:
+        store.seal()
 
-    Plain weights fail their checks as often as random words do, and coded ones only once they are useless.
-    """
-    coded = {store: store.code for store in stores_of(model) if store.code is not None and store.sealed}
+
+def _are_plain(stores: list[Store]) -> bool:
+    """Plain weights fail their checks as often as random words do, and coded ones only once useless."""
     by_chance = sum(
-        int(store.words.count_nonzero()) * (1 - 0.5**code.check_bits) for store, code in coded.items()
+        int(store.words.count_nonzero()) * (1 - 0.5**store.code.check_bits) for store in stores if store.code
     )
-    if sum(store.unsound() for store in coded) > 0.85 * by_chance:
-        for store in coded:
-            store.seal()
+    return sum(store.unsound() for store in stores) > 0.85 * by_chance
+
+
+def _fail_in_many_ways(stores: list[Store]) -> bool:
+    """Faults can reach every word of one layer too, if it is tiny or a bit line fails, but in few ways."""
+    return len(torch.cat([store.syndromes() for store in stores]).unique()) > 8
 
 
 class _Reading:
@@ -92,18 +106,18 @@ class _Reading:
         return type(self._module).forward.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        shadowed = []
+        # The compiler traces neither threads nor locks, and its graphs need none.
+        traced = torch.compiler.is_dynamo_compiling()
+        reader, lock = (None, nullcontext()) if traced else (get_ident(), _SHADOWS)
+        readings = [(store, store.read()) for store in self.stores if reader not in store.readers]
         try:
-            for store in self.stores:
-                module, name = store.places[0]
-                if name not in module.__dict__:
-                    weights = store.read()
-                    shadowed += store.places
-                    for module, name in store.places:
-                        module.__dict__[name] = weights
+            with lock:
+                for store, weights in readings:
+                    store.show(weights, reader)
             if self._replaced is not None:
                 return self._replaced(*args, **kwargs)
             return type(self._module).forward(self._module, *args, **kwargs)
         finally:
-            for module, name in shadowed:
-                module.__dict__.pop(name, None)
+            with lock:
+                for store, _ in readings:
+                    store.hide(reader)

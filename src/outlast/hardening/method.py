@@ -17,7 +17,7 @@ from outlast.faults.wear import Wear
 class Mission:
     """What a model is hardened for, and with: `wear` up to `horizon`, and rows to learn from.
 
-    With no `targets`, a method that learns imitates the model. If `layers` are named, only they change.
+    With no `targets`, a method that learns imitates the model at its `task`. Only `layers`, if any, change.
     """
 
     wear: Wear | Schedule
@@ -26,6 +26,7 @@ class Mission:
     targets: Tensor | None
     layers: tuple[str, ...]
     seed: int
+    task: str
 
     def chip(self, model: nn.Module) -> Schedule:
         """The failures of one chip: the schedule that was given, or one sample of the wear."""
@@ -39,7 +40,7 @@ class Mission:
         chosen = {name: state[name] for name in names if not name.endswith(CHECK_BITS)}
         if others := [name for name, value in chosen.items() if not _is_plain_float(value)]:
             raise InputError(
-                f"Cannot harden {listing(others)}: only ordinary floating-point parameters can be. "
+                f"Cannot harden {listing(others)}: they are quantised, or otherwise not plain floats. "
                 "Choose the others with `layers`."
             )
         return chosen

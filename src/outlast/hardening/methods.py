@@ -22,6 +22,7 @@ from outlast.hardening.memory import stores_of
 from outlast.hardening.method import METHODS as METHODS
 from outlast.hardening.method import Method, Mission
 from outlast.hardening.scrubbing import Scrub as Scrub  # Importing a method is what gives it its name.
+from outlast.training.resampled import require_time_to_drift
 
 Methods: TypeAlias = str | Method | Sequence[str | Method]
 Recipe: TypeAlias = tuple[Method, ...]
@@ -80,6 +81,7 @@ def mission_for(
     horizon: float,
     layers: str | Sequence[str],
     seed: int,
+    task: str = "classification",
 ) -> Mission:
     """The arguments, checked against the model."""
     if not isinstance(wear, Wear | Schedule):
@@ -90,15 +92,15 @@ def mission_for(
     require_count("seed", seed, low=0)
     if isinstance(wear, Schedule):
         horizon = max(horizon, float(wear.failures["time"].max(initial=0)))
-    mission = Mission(
-        wear, horizon, inputs, targets, (layers,) if isinstance(layers, str) else tuple(layers), seed
-    )
+    layers = (layers,) if isinstance(layers, str) else tuple(layers)
+    if not layers and any(name.endswith("_packed_params") for name in model.state_dict()):
+        raise InputError("Quantised layers cannot be hardened. Choose the floating-point ones with `layers`.")
+    mission = Mission(wear, horizon, inputs, targets, layers, seed, task)
     if broken := [name for name, value in mission.parameters(model).items() if not value.isfinite().all()]:
         raise InputError(
             f"Hardening starts from healthy weights, but there is NaN or infinity in {listing(broken)}."
         )
-    if not horizon and as_hits(_typical_failures(model, wear))["decay"].any():
-        raise InputError("Drift does nothing in no time: pass a `horizon` above 0.")
+    require_time_to_drift(as_hits(_typical_failures(model, wear)), horizon)
     return mission
 
 

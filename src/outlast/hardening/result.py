@@ -1,6 +1,6 @@
 """A hardened model, with its scores before and after."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from outlast.stats.estimate import Estimate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_STATES = ("clean", "damaged")
+_SUMMARY = [state + end for state in ("clean", "damaged") for end in ("", "_low", "_high")]
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,10 @@ class Hardening(Result):
 
     def summary(self) -> pd.DataFrame:
         rows = [
-            {
-                f"{state}{suffix}": getattr(getattr(standing, state), part)
-                for state in _STATES
-                for part, suffix in (("value", ""), ("low", "_low"), ("high", "_high"))
-            }
-            | {"storage_bytes": standing.storage_bytes}
+            (*astuple(standing.clean), *astuple(standing.damaged), standing.storage_bytes)
             for standing in self._standings.values()
         ]
-        return pd.DataFrame(rows, pd.Index(list(self._standings), name="model"))
+        return pd.DataFrame(rows, pd.Index(list(self._standings), name="model"), [*_SUMMARY, "storage_bytes"])
 
     def overview(self) -> pd.DataFrame:
         rows = [
@@ -100,14 +95,10 @@ class Hardening(Result):
         figure, axes = plot("Before and after hardening", "", self.metric[0].upper() + self.metric[1:])
         for series, (name, standing) in enumerate(self._standings.items()):
             places = np.arange(2) + 0.3 * series - 0.15
-            value, low, high = np.array(
-                [list(asdict(getattr(standing, state)).values()) for state in _STATES]
-            ).T
-            bars = np.abs([value - low, high - value])
-            axes.errorbar(places, value, bars, fmt="o", capsize=5, color=colour(series), label=name)
-            axes.plot(
-                [places[1] + 0.06] * len(standing.runs), standing.runs, ".", alpha=0.4, color=colour(series)
-            )
+            value, low, high = np.transpose([astuple(standing.clean), astuple(standing.damaged)])
+            bars, own = np.abs([value - low, high - value]), colour(series)
+            axes.errorbar(places, value, bars, fmt="o", capsize=5, color=own, label=name)
+            axes.plot([places[1] + 0.06] * len(standing.runs), standing.runs, ".", alpha=0.4, color=own)
         axes.set_xticks([0, 1], ["Clean", "Damaged (each small dot is a run)"])
         axes.set_xlim(-0.5, 1.5)
         legend(axes)
@@ -133,8 +124,6 @@ class Hardening(Result):
             )
         if not settings["labelled"]:
             notes.append("There were no labels: the targets are the given model's own outputs.")
-        if self.metric == "agreement":
-            notes.append("The outputs were taken for classes. For regression, pass them as the targets.")
         if any(not method.learns for method in self.methods):
             notes.append(
                 "Weights and check bits fail. The logic that decodes and guards them, the guards' bounds, "

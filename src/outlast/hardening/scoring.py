@@ -1,9 +1,10 @@
 """Scoring models side by side, clean and under the same failures."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,45 +12,23 @@ from scipy.special import ndtri
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.errors import InputError
+from outlast.faults.components import Group
 from outlast.faults.damage import damage
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
 from outlast.hardening.memory import stores_of
 from outlast.hardening.method import Mission
+from outlast.hardening.rows import Rows, answers
 from outlast.hardening.scrubbing import advance
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.scores import WORST_R2, Scorer
 from outlast.stats.estimate import Estimate, mean_of
+from outlast.stats.rates import share_of
+from outlast.training.layout import fastest_layout
 
 _Z = float(ndtri(0.975))
-
-
-@dataclass(frozen=True)
-class Exam:
-    """Rows that hardening did not train on, and the right answers. `stream` keeps its failures its own."""
-
-    inputs: calling.Inputs
-    targets: Tensor
-    healthy: Tensor
-    runs: int
-    stream: int
-    metric: str
-
-    @classmethod
-    def of(
-        cls, model: nn.Module, inputs: calling.Inputs, targets: Tensor | None, runs: int, stream: int
-    ) -> "Exam":
-        """With no targets, the right answers are the model's: its classes, or its one output."""
-        try:
-            healthy = calling.predict(model, inputs)
-        except (RuntimeError, TypeError, IndexError) as error:
-            raise InputError(f"The model cannot take these inputs: {error}") from error
-        if targets is not None:
-            return cls(inputs, targets, healthy, runs, stream, Scorer(targets, healthy).name)
-        if healthy.ndim > 1 and healthy.shape[-1] > 1:
-            return cls(inputs, healthy.argmax(-1), healthy, runs, stream, "agreement")
-        return cls(inputs, healthy, healthy, runs, stream, Scorer(healthy, healthy).name)
+# Each purpose has its own samples of the wear, so that a lucky choice does not flatter the score.
+_STREAMS = {"Choosing": 1, "Scoring": 2}
 
 
 @dataclass(frozen=True)
@@ -66,64 +45,120 @@ class Marks:
         runs = mean_of(self.scores)
         spread = (runs.high - runs.value) / _Z if len(self.scores) > 1 else 0.0
         value, variance = runs.value, spread**2 + float(self.variances.mean())
-        if not self.is_share:
-            margin = _Z * variance**0.5
-            return Estimate(value, max(value - margin, WORST_R2), min(value + margin, 1.0))
-        # Wilson's interval, for the number of independent rows that would give this variance.
-        pull = _Z**2 * (variance / (value * (1 - value)) if 0 < value < 1 else 1 / self.rows)
-        centre, margin = value + pull / 2, (pull * value * (1 - value) + pull**2 / 4) ** 0.5
-        return Estimate(
-            value, max((centre - margin) / (1 + pull), 0.0), min((centre + margin) / (1 + pull), 1.0)
+        if self.is_share:  # As if from the number of independent rows that would give this variance.
+            return share_of(value, value * (1 - value) / variance if 0 < value < 1 else self.rows)
+        margin = _Z * variance**0.5
+        return Estimate(value, max(value - margin, WORST_R2), min(value + margin, 1.0))
+
+
+class Outcome(NamedTuple):
+    """One model's marks."""
+
+    clean: Marks
+    damaged: Marks
+
+
+@dataclass(frozen=True)
+class Exam:
+    """Rows that hardening did not train on, and the given model's answers on them."""
+
+    rows: Rows
+    healthy: Tensor
+
+    @classmethod
+    def of(cls, model: nn.Module, rows: Rows) -> "Exam":
+        """An exam for this model and its hardened copies."""
+        with calling.in_mode(model, training=False):
+            inputs = fastest_layout(model, rows.inputs)(rows.inputs)
+        exam = cls(Rows(inputs, rows.targets, rows.task), answers(model, inputs))
+        exam.mark(exam.healthy)  # Refuses targets that do not fit.
+        return exam
+
+    @property
+    def metric(self) -> str:
+        """The name of the score."""
+        return "agreement" if self.rows.targets is None and self._scorer.classifies else self._scorer.name
+
+    def sit(
+        self, models: Sequence[nn.Module], mission: Mission, runs: int, jobs: Jobs, purpose: str
+    ) -> list[Outcome]:
+        """The marks of the given model, which comes first, and of others under its rate per component."""
+        setting = _Setting(
+            list(models), self, mission.wear, mission.horizon, [mission.seed, _STREAMS[purpose]]
         )
+        samples = range(runs if isinstance(mission.wear, Wear) else 1)
+        with jobs.start(copy.copy, setting, {}) as pool:
+            results = pool.map(_mark, [None, *samples], purpose)
+        by_model = np.stack([result["marks"] for result in results], axis=-1)
+        return [Outcome(self._marks(own[:, :1]), self._marks(own[:, 1:])) for own in by_model]
 
-
-def sit(
-    models: Sequence[nn.Module], exam: Exam, mission: Mission, jobs: Jobs, label: str
-) -> list[tuple[Marks, Marks]]:
-    """Each model's marks, clean and damaged. All meet the rate per component that the first one meets."""
-    runs = range(exam.runs if isinstance(mission.wear, Wear) else 1)
-    tasks = [(place, run) for place in range(len(models)) for run in (None, *runs)]
-    with jobs.start(_Sitting, (list(models), exam, mission.wear, mission.horizon, mission.seed), {}) as pool:
-        results = pool.map(_mark, tasks, label)
-    marks = np.array([result["mark"] for result in results]).reshape(len(models), -1, 2)
-    rows, is_share = len(exam.targets), not exam.targets.is_floating_point()
-    return [
-        (Marks(own[:1, 0], own[:1, 1], rows, is_share), Marks(own[1:, 0], own[1:, 1], rows, is_share))
-        for own in marks
-    ]
-
-
-class _Sitting:
-    def __init__(self, shared: tuple[list[nn.Module], Exam, Wear | Schedule, float, int]) -> None:
-        self.models, self.exam, self.wear, self.horizon, self.seed = shared
-        self.scorer = Scorer(self.exam.targets, self.exam.healthy)
-
-    def schedule(self, model: nn.Module, run: int) -> Schedule:
-        if isinstance(self.wear, Schedule):
-            return self.wear
-        wear = self.wear.at_rate_of(self.models[0], model)
-        return wear.sample(model, self.horizon, [self.seed, self.exam.stream, run])
-
-    def mark(self, model: nn.Module) -> NDArray[Any]:
-        outputs, targets = calling.predict(model, self.exam.inputs), self.exam.targets
-        score, rows = float(self.scorer(outputs)), len(targets)
-        if self.scorer.classifies:
-            return np.array([score, score * (1 - score) / rows])
+    def mark(self, outputs: Tensor) -> tuple[float, float]:
+        """A score, and the variance that it owes to the choice of rows."""
+        score, count = float(self._scorer(outputs)), len(self.rows)
+        if self._scorer.classifies:
+            return score, score * (1 - score) / count
         if score == WORST_R2:
-            return np.array([score, 0.0])
+            return score, 0.0
         # R² is one minus a ratio of two means over the rows; this is the delta method's variance.
-        wanted = targets.double().reshape(rows, -1)
-        errors = (outputs.reshape(rows, -1) - wanted).square().mean(1)
+        wanted = (
+            (self.healthy if self.rows.targets is None else self.rows.targets).double().reshape(count, -1)
+        )
+        errors = (outputs.reshape(count, -1) - wanted).square().mean(1)
         spreads = (wanted - wanted.mean(0)).square().mean(1)
-        return np.array([score, float(((errors - (1 - score) * spreads) / spreads.mean()).var()) / rows])
+        return score, float(((errors - (1 - score) * spreads) / spreads.mean()).var()) / count
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        if self.rows.targets is None:
+            return Scorer.of_agreement(self.healthy, self.rows.task)
+        return Scorer(self.rows.targets, self.healthy)
+
+    def _marks(self, table: NDArray[np.float64]) -> Marks:
+        scores, variances = table
+        return Marks(scores, variances, len(self.rows), self._scorer.classifies)
 
 
-def _mark(sitting: _Sitting, task: tuple[int, int | None]) -> Arrays:
-    model, run = sitting.models[task[0]], task[1]
-    if run is None:
-        return {"mark": sitting.mark(model)}
-    if stores_of(model):
-        model = copy.deepcopy(model)  # Repairs and scrubs write to it.
-    with damage(model, sitting.schedule(model, run)) as damaged:
-        advance(damaged, sitting.horizon)
-        return {"mark": sitting.mark(model)}
+@dataclass(frozen=True)
+class _Setting:
+    """What a worker needs to mark the models."""
+
+    models: list[nn.Module]
+    exam: Exam
+    wear: Wear | Schedule
+    horizon: float
+    seed: list[int]
+
+    def clean(self) -> list[Tensor]:
+        return [self.exam.healthy, *map(self._outputs, self.models[1:])]
+
+    def damaged(self, run: int) -> Iterator[Tensor]:
+        for model, schedule in zip(self.models, self._schedules(run), strict=True):
+            is_written_to = any(store.scrub_every for store in stores_of(model))
+            with damage(copy.deepcopy(model) if is_written_to else model, schedule) as damaged:
+                advance(damaged, self.horizon)
+                outputs = self._outputs(damaged.model)
+            yield outputs
+
+    def _outputs(self, model: nn.Module) -> Tensor:
+        return calling.predict(model, self.exam.rows.inputs)
+
+    def _schedules(self, run: int) -> list[Schedule]:
+        """Each model's failures. Models with the same components share one sample."""
+        if isinstance(self.wear, Schedule):
+            return [self.wear] * len(self.models)
+        seed = [*self.seed, run]
+        samples = {
+            groups: wear.draw(groups, self.horizon, seed) for groups, wear in dict(self._wears).items()
+        }
+        return [samples[groups] for groups, _ in self._wears]
+
+    @cached_property
+    def _wears(self) -> list[tuple[tuple[Group, ...], Wear]]:
+        wear, given = self.wear, self.models[0]
+        assert isinstance(wear, Wear)
+        return [(tuple(wear.groups(model)), wear.at_rate_of(given, model)) for model in self.models]
+
+
+def _mark(setting: _Setting, run: int | None) -> Arrays:
+    outputs = setting.clean() if run is None else setting.damaged(run)
+    return {"marks": np.array([setting.exam.mark(each) for each in outputs])}

@@ -1,13 +1,10 @@
 """A protected parameter: its stored words, and the weights that they read as."""
 
-from collections.abc import Callable
-from functools import cache
+import warnings
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from outlast.calling import is_traced
 from outlast.errors import InputError
@@ -15,6 +12,12 @@ from outlast.faults.components import CHECK_BITS
 from outlast.faults.words import within
 from outlast.hardening.cyclic import Code
 from outlast.hardening.screening import unsound
+from outlast.hardening.stepping import follow
+
+_NO_DECODER = (
+    "ONNX cannot hold an error code's decoder, so the exported weights are unprotected, and any errors in "
+    "them are kept. Export inside `with outlast.unsealed(model):`, which corrects them first."
+)
 
 
 class Store:
@@ -29,11 +32,12 @@ class Store:
         self.limit: float | None = None
         self.scrub_every: float | None = None
         self.sealed = True
-        _follow(self)
+        self.readers: set[int | None] = set()  # The threads that are in a pass.
+        follow(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _follow(self)
+        vars(self).update(state, readers=set())
+        follow(self)
 
     @property
     def words(self) -> Tensor:
@@ -61,6 +65,19 @@ class Store:
             return weights + (finite - finite.detach())
         return weights
 
+    def show(self, weights: Tensor, reader: int | None) -> None:
+        """Shadow the parameter with what it reads as, until every reader has called `hide`."""
+        self.readers.add(reader)
+        for module, name in self.places:
+            module.__dict__[name] = weights
+
+    def hide(self, reader: int | None) -> None:
+        """End one thread's pass."""
+        self.readers.discard(reader)
+        if not self.readers:
+            for module, name in self.places:
+                module.__dict__.pop(name, None)
+
     def repair(self) -> None:
         """Write the weights that the words read as over the words."""
         with torch.no_grad():
@@ -70,28 +87,32 @@ class Store:
 
     def seal(self) -> None:
         """Take the words for new weights: hold them to the limit, and give them their check bits."""
-        with torch.no_grad():
-            words = self.words
-            if self.limit is not None:
-                words.clamp_(-self.limit, self.limit)
-            if self.code is None or not self.sealed:
-                return
-            if self.code.inline:
-                words.copy_(self.code.embed(words.detach()))
-            else:
-                self._parameter(CHECK_BITS).copy_(self.code.remainder(words.detach()))
+        code, words = self.code if self.sealed else None, self.words.detach()
+        weights = words if self.limit is None else words.clamp(-self.limit, self.limit)
+        # One write, so that a pass in another thread meets no word that is half done.
+        words.copy_(code.embed(weights) if code and code.inline else weights)
+        if code and not code.inline:
+            self._parameter(CHECK_BITS).copy_(code.remainder(words))
 
     def unsound(self) -> int:
         """The number of words that fail their check."""
         assert self.code is not None
+        if not self._on_host():
+            return int(self.syndromes().count_nonzero())
         stored = self.words.detach()
-        if self._on_host():
-            return len(unsound(self.code, stored, self._checks(stored)))
-        return int(self.code.syndromes(stored, self._checks(stored)).count_nonzero())
+        return len(unsound(self.code, stored, self._checks(stored)))
+
+    def syndromes(self) -> Tensor:
+        """Each word's syndrome, in a vector."""
+        assert self.code is not None
+        stored = self.words.detach()
+        return self.code.syndromes(stored, self._checks(stored)).flatten()
 
     def _decoded(self, stored: Tensor) -> Tensor:
-        # The ONNX exporter cannot view a float as bits, and its runtimes fold constants on loading anyway.
-        if self.code is None or not self.sealed or _exporting_onnx():
+        if self.code is None or not self.sealed:
+            return stored
+        if _exporting_onnx():  # The exporter cannot view a float as bits.
+            warnings.warn(_NO_DECODER, stacklevel=1)
             return stored
         if stored.dtype != self.code.dtype:
             raise InputError(
@@ -133,55 +154,3 @@ class Store:
 
 def _exporting_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-
-
-# Any optimiser can train a protected model: its words are repaired before a step and sealed after it.
-
-_STORES: WeakSet[Store] = WeakSet()
-_OPTIMISERS: WeakSet[Optimizer] = WeakSet()
-
-
-def _follow(store: Store) -> None:
-    _watch_optimisers()
-    _STORES.add(store)
-
-
-@cache
-def _watch_optimisers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _stepped_by(optimiser: Optimizer) -> list[Store]:
-    stepped = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
-    # Not `store.words`: a model that has since lost the parameter must not upset other models' optimisers.
-    firsts = ((store, *store.places[0]) for store in list(_STORES))
-    return [store for store, module, name in firsts if id(module._parameters.get(name)) in stepped]
-
-
-def _before_step(optimiser: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not (stores := _stepped_by(optimiser)):
-        return None
-    if optimiser not in _OPTIMISERS:
-        # An optimiser's own hooks run before global ones, so simulated stuck bits land on sealed words.
-        optimiser.register_step_post_hook(_after_step)
-        _OPTIMISERS.add(optimiser)
-    for store in stores:
-        store.repair()
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if closure is None:
-        return None
-    return args[:1], {**kwargs, "closure": lambda: _in_mid_step(closure, stores)}
-
-
-def _in_mid_step(closure: Callable[[], Any], stores: list[Store]) -> Any:
-    for store in stores:
-        store.seal()
-    loss = closure()
-    for store in stores:
-        store.repair()
-    return loss
-
-
-def _after_step(optimiser: Optimizer, *_: Any) -> None:
-    for store in _stepped_by(optimiser):
-        store.seal()

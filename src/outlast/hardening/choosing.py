@@ -1,0 +1,61 @@
+"""Choosing among recipes, by trying each on rows of their own."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from outlast.hardening.method import Mission
+from outlast.hardening.methods import Recipe, applied, name_of
+from outlast.hardening.rows import Rows
+from outlast.hardening.scoring import Exam
+from outlast.jobs.jobs import Jobs
+
+# A code's rounding can tip a tied row either way, which is no reason to go without it.
+_ROUNDING = 0.002
+
+
+class Choice(NamedTuple):
+    """The best `recipe`, which may be empty, the `model` that it made, and the scores of all `tried`."""
+
+    recipe: Recipe
+    model: nn.Module
+    tried: pd.DataFrame
+
+
+def choose(
+    model: nn.Module,
+    recipes: Sequence[Recipe],
+    mission: Mission,
+    rows: Rows,
+    runs: int,
+    jobs: Jobs,
+    most_lost: float = math.inf,
+) -> Choice:
+    """The recipe with the best damaged score, among those that gain more damaged than they lose clean.
+
+    None may lose more than `most_lost` clean. List the simplest first: a later one must win by more than
+    rounding.
+    """
+    exam = Exam.of(model, rows)
+    recipes = [(), *recipes]
+    models = [applied(model, recipe, mission) for recipe in recipes]
+    outcomes = exam.sit(models, mission, runs, jobs, "Choosing")
+    clean = np.array([outcome.clean.scores.mean() for outcome in outcomes])
+    damaged = np.array([outcome.damaged.scores.mean() for outcome in outcomes])
+
+    gain = damaged - damaged[0] + [_allowance(recipe) for recipe in recipes]
+    loss = (clean[0] - clean).clip(min=0)
+    merit = np.where((gain > loss) & (loss <= most_lost), gain, -np.inf)
+    best = int(np.argmax(merit >= merit.max() - _ROUNDING))  # The empty recipe, if none qualifies.
+
+    scores = {"clean": clean, "damaged": damaged, "chosen": np.arange(len(recipes)) == best}
+    tried = pd.DataFrame(scores, pd.Index([name_of(recipe) for recipe in recipes], name="methods"))
+    return Choice(recipes[best], models[best], tried)
+
+
+def _allowance(recipe: Recipe) -> float:
+    return _ROUNDING if recipe and not any(method.learns for method in recipe) else 0
