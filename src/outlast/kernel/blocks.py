@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from outlast.kernel.failures import NOTHING_FRESH, STRIKE
+from outlast.kernel.failures import STRIKE, Fresh
 from outlast.kernel.patterns import Patterns
 from outlast.kernel.plan import GAINS, LANES, PLANES, WEIGHTS, Layout
-from outlast.kernel.settings import Settings
+from outlast.kernel.settings import NO_FEEDBACK, WEIGHTED, Settings
 
 # Bounds on one compiled call, so that its row numbers stay in the cache and Ctrl-C is soon heard.
 _ROWS_PER_CALL, _WORK_PER_CALL = 2**18, 2**31
@@ -26,9 +26,12 @@ class Block(NamedTuple):
 
     lanes: tuple[tuple[int, ...], ...]
     state: NDArray[np.float32]
-    records: NDArray[np.float32]
-    scratch: NDArray[np.float32]
-    ones: NDArray[np.float32]
+    reach: NDArray[np.float32]  # How much of a step shows in each cell.
+    # Room to work in.
+    activity: NDArray[np.float32]  # The members' values, then their slopes, then their deltas.
+    pattern: NDArray[np.float32]
+    verdict: NDArray[np.float32]
+    votes: NDArray[np.float32]  # Whether each member has a say, then how much.
 
 
 class Stretch(NamedTuple):
@@ -47,14 +50,14 @@ class Blocks:
 
     def __init__(self, layout: Layout, runs: int) -> None:
         self.layout, self.runs = layout, runs
-        blocks = -(-runs // layout.width)
+        blocks = math.ceil(runs / layout.width)
         self.state = _aligned((blocks, len(PLANES), layout.members * layout.cells, layout.width), 0)
         self.state[:, GAINS] = 1
         # How far each member has strayed, for the weighted judge, and its standing, for the printed one.
         self.records = np.zeros((blocks, 2, layout.members, layout.width), np.float32)
         self.records[:, 1] = 1
         self.pending: list[NDArray[np.void]] = [_NO_STRIKES] * blocks
-        self.fresh = NOTHING_FRESH
+        self.fresh: Fresh | None = None
 
     def copy(self) -> "Blocks":
         """A twin that shares nothing that changes."""
@@ -82,9 +85,8 @@ class Blocks:
             for now in range(start, until, steps):
                 stop = min(now + steps, until)
                 rows, taught = patterns.rows(runs, now, stop), patterns.teacher(now, stop)
-                self._call(
-                    settings, block, Stretch(now, patterns.table, rows, taught, self._due(block, stop))
-                )
+                stretch = Stretch(now, patterns.table, rows, taught, self._due(block, stop))
+                self._call(settings, block, stretch)
                 yield
 
         self._each(work)
@@ -135,18 +137,32 @@ class Blocks:
                 abandoned.set()
 
     def _call(self, settings: Settings, block: int, stretch: Stretch) -> None:
-        from outlast.kernel.loop import present
+        from outlast.kernel.loop import compiled, present
 
-        layout, state, fresh = self.layout, self.state[block].reshape(len(PLANES), -1), self.fresh
-        # For each member's values, slopes, deltas and votes, then a verdict and a pattern.
-        room = (3 * layout.units + 2) * layout.members + layout.units + stretch.table.shape[1] + LANES
-        scratch = ones = _aligned((room * layout.width,), 1)
-        if settings.fresh_failures:
-            seeds = fresh.seeds[block * layout.width : (block + 1) * layout.width]
+        memory, fresh = self._memory(block, columns=stretch.table.shape[1]), self.fresh
+        if fresh is not None:
+            seeds = fresh.seeds[block * self.layout.width : (block + 1) * self.layout.width]
             fresh = fresh._replace(seeds=seeds, chosen=fresh.chosen.copy())
-            ones = _aligned(state.shape[1:], 1)
-        memory = Block(((0,) * layout.width, (0,) * layout.span), state, self.records[block], scratch, ones)
-        present(layout.layers, settings, memory, stretch, fresh)
+        judges = len(stretch.answers) > 0 or settings.judge >= WEIGHTED or settings.feedback != NO_FEEDBACK
+        run = compiled(present, memory.lanes, judges, fresh is None)
+        run(self.layout.layers, settings, memory, stretch, self.records[block] if judges else None, fresh)
+
+    def _memory(self, block: int, columns: int) -> Block:
+        layout, state = self.layout, self.state[block].reshape(len(PLANES), -1)
+
+        def ones(units: int) -> NDArray[np.float32]:
+            return _aligned((units * layout.width,), 1)
+
+        return Block(
+            lanes=((0,) * layout.width, (0,) * layout.span),
+            state=state,
+            # A fresh failure is gone when the step is taken, so the whole step shows.
+            reach=state[GAINS] if self.fresh is None else ones(layout.members * layout.cells),
+            activity=ones(3 * layout.members * layout.units),
+            pattern=ones(columns + LANES),
+            verdict=ones(layout.units),
+            votes=ones(2 * layout.members),
+        )
 
 
 def _aligned(shape: tuple[int, ...], values: ArrayLike) -> NDArray[np.float32]:

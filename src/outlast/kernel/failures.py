@@ -1,5 +1,6 @@
 """Failures as the kernel takes them: a place in a block's memory, a gain and an offset."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,11 +30,6 @@ class Fresh(NamedTuple):
     offsets: NDArray[np.float32]
 
 
-NOTHING_FRESH = Fresh(
-    np.empty(0, np.uint64), np.empty((0, 0), np.int64), np.empty(0, np.int64), *np.empty((2, 0), np.float32)
-)
-
-
 def lasting_strikes(
     model: nn.Module,
     dense: Dense,
@@ -58,7 +54,7 @@ def lasting_strikes(
     with np.errstate(over="ignore"):
         strikes["time"], strikes["gain"], strikes["offset"] = hits["time"], hits["gain"], offsets
     blocks = runs // layout.width
-    starts = np.searchsorted(blocks, np.arange(1, -(-len(schedules) // layout.width)))
+    starts = np.searchsorted(blocks, np.arange(1, math.ceil(len(schedules) / layout.width)))
     return np.split(strikes[np.lexsort((strikes["time"], blocks))], starts)
 
 

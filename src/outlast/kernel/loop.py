@@ -1,9 +1,11 @@
-"""The compiled entry points: presenting patterns to a block of runs, and shuffling."""
+"""The entry points to compile: presenting patterns to a block of runs, and shuffling."""
 
 import hashlib
 from collections import namedtuple
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -26,11 +28,17 @@ _MULTIPLIER, _INCREMENT = np.uint64(6364136223846793005), np.uint64(144269504088
 _GOLDEN, _MIX_1, _MIX_2 = (np.uint64(k) for k in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-def _compiled(function: Callable[..., None]) -> Any:
-    """Numba's cache watches a function's own file alone, so the name that it goes by covers all of them."""
+@cache
+def compiled(function: Callable[..., None], *form: object) -> Any:
+    """An entry point's machine code. `form` must tell apart the types of arguments that it is used with.
+
+    Numba's cache watches a function's own file alone, and processes that add to one entry at once can mix up
+    their code. So each form is cached under a name of its own, which covers all the kernel's files.
+    """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    function.__qualname__ += f"_{hashlib.sha256(sources).hexdigest()[:12]}"
-    return njit(**_OPTIONS)(function)
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ += "_" + hashlib.sha256(sources + repr(form).encode()).hexdigest()[:12]
+    return njit(**_OPTIONS)(twin)
 
 
 @inlined
@@ -48,7 +56,6 @@ def _below(state: Any, bound: int) -> Any:
     return state * _MULTIPLIER + _INCREMENT, ((state >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32)
 
 
-@_compiled
 def shuffle(seeds: Any, firsts: Any, first_epoch: int, rows: Any, states: Any) -> None:
     """Fill each `rows[epoch, :, run]` with the row numbers from `firsts[run]` on, in a random order."""
     for epoch in range(len(rows)):
@@ -146,20 +153,35 @@ def _record(panel: Any, out: Any) -> None:
 
 
 @inlined
-def _pointers(layers: Any, settings: Any, block: Any) -> Any:
-    state, records = address(block.state, block.lanes), address(block.records, block.lanes)
-    members, top = settings.members, layers[len(layers) - 1]
-    plane, units = members * settings.cells, members * settings.units
-    values = address(block.scratch, block.lanes)
-    verdict = values + 3 * units
-    voting = verdict + settings.units
-    # A fresh failure is gone when the step is taken, so the whole step shows.
-    reach = address(block.ones, block.lanes) if settings.fresh_failures else state + GAINS * plane
-    weights = state + WEIGHTS * plane, state + GAINS * plane, reach, state + VELOCITY * plane
-    first = _Net(*weights, values, values + units, values + 2 * units)
-    votes = singly(voting), singly(voting + members), singly(records), singly(records + members)
-    panel = _Panel(members, top.units, settings.units, singly(values + top.unit), singly(verdict), *votes)
-    return first, panel, verdict, voting + 2 * members
+def _first_member(settings: Any, block: Any) -> Any:
+    state, values = address(block.state, block.lanes), address(block.activity, block.lanes)
+    plane, units = settings.members * settings.cells, settings.members * settings.units
+    return _Net(
+        weights=state + WEIGHTS * plane,
+        gains=state + GAINS * plane,
+        reach=address(block.reach, block.lanes),
+        velocity=state + VELOCITY * plane,
+        values=values,
+        slopes=values + units,
+        deltas=values + 2 * units,
+    )
+
+
+@inlined
+def _panel(top: Any, first: Any, settings: Any, block: Any, records: Any) -> Any:
+    members = settings.members
+    straying, votes = singly(address(records, block.lanes)), singly(address(block.votes, block.lanes))
+    return _Panel(
+        members=members,
+        count=top.units,
+        stride=settings.units,
+        outputs=singly(first.values + top.unit),
+        verdict=singly(address(block.verdict, block.lanes)),
+        voting=votes,
+        shares=votes + members,
+        straying=straying,
+        standing=straying + members,
+    )
 
 
 @inlined
@@ -172,10 +194,13 @@ def _pattern(table: Any, rows: Any, lanes: Any, room: Any) -> Any:
     return room
 
 
-@_compiled
-def present(layers: Any, settings: Any, block: Any, stretch: Any, fresh: Any) -> None:  # noqa: C901
-    """Take a block of runs through a stretch of time or, given room for answers, only note those."""
-    first, panel, verdict, room = _pointers(layers, settings, block)
+def present(layers: Any, settings: Any, block: Any, stretch: Any, records: Any, fresh: Any) -> None:  # noqa: C901
+    """Take a block of runs through a stretch of time or, given room for answers, only note those.
+
+    The judge's `records` and the `fresh` failures may be None, and then their code is not compiled.
+    """
+    first = _first_member(settings, block)
+    verdict, room = address(block.verdict, block.lanes), address(block.pattern, block.lanes)
     width, steps, struck = len(block.lanes[0]), len(stretch.rows), 0
     serving = len(stretch.answers) > 0
     for step in range(steps + 1):
@@ -192,24 +217,25 @@ def present(layers: Any, settings: Any, block: Any, stretch: Any, fresh: Any) ->
             continue
 
         pattern = _pattern(stretch.table, stretch.rows[step], block.lanes, room)
-        if learns and settings.fresh_failures:
+        if fresh is not None and learns:
             _strike_afresh(block.state, fresh, width, time)
         _answer(layers, first, pattern, settings)
-        if judges:
+        if records is not None and judges:
+            panel = _panel(layers[len(layers) - 1], first, settings, block, records)
             judge(settings.judge, panel, not serving)
-        if serving:
-            _record(panel, singly(address(stretch.answers[step], block.lanes)))
+            if serving:
+                _record(panel, singly(address(stretch.answers[step], block.lanes)))
+            elif not taught and settings.feedback == SHARPENED:
+                sharpen(panel)
         if not learns:
             continue
 
-        if not taught and settings.feedback == SHARPENED:
-            sharpen(panel)
         _find_gradients(layers, first, pattern, settings, pattern + layers[0].fan if taught else verdict)
-        if settings.fresh_failures:
+        if fresh is not None:
             _mend(block.state, fresh)
         rate = np.float32(settings.learning_rate * max(1 - settings.annealing * time, 0.0))
         for member in range(settings.members):
             net = _member(first, member, settings)
             descend(layers, net, pattern, rate, settings)
-        if settings.fresh_failures:
+        if fresh is not None:
             _restore_gains(block.state, fresh)

@@ -13,7 +13,7 @@ from outlast.errors import InputError, require_choice, require_count, require_po
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
 from outlast.kernel.blocks import Blocks
-from outlast.kernel.failures import NOTHING_FRESH, fresh_strikes, lasting_strikes
+from outlast.kernel.failures import fresh_strikes, lasting_strikes
 from outlast.kernel.patterns import Patterns
 from outlast.kernel.plan import CLEAN, GAINS, SHOWN, WEIGHTS, Dense, UnsuitableError, lanes_for, lay_out
 from outlast.kernel.settings import FEEDBACKS, JUDGES, LOSSES, Learning, Settings
@@ -39,15 +39,19 @@ class Networks:
         require_count("The number of runs", len(models))
         require_choice("judge", judge, JUDGES)
         require_choice("loss", loss, LOSSES)
-        self.runs, self.judge, self.loss, self.time = len(models), judge, loss, 0
-        self._model, self._dense = models[0], Dense.of(models[0])
-        self.inputs, self.units = self._dense.shape[0][0], self._dense.shape[-1][1]
-        layout = lay_out(self._dense.shape, self._dense.members, *lanes_for(self._dense, self.runs))
-        self._layout, self._cells = layout, np.concatenate(layout.weight_cells)
-        self._blocks = Blocks(layout, self.runs)
+        self.runs = len(models)
+        self.judge = judge
+        self.loss = loss
+        self.time = 0
+        self._model = models[0]
+        self._dense = dense = Dense.of(self._model)
+        self.inputs, self.units = dense.shape[0][0], dense.shape[-1][1]
+        self._layout = lay_out(dense.shape, dense.members, *lanes_for(dense, self.runs))
+        self._cells = np.concatenate(self._layout.weight_cells)
+        self._blocks = Blocks(self._layout, self.runs)
         self._sites: set[str] = set()
-        numbers = {id(model): dense.read() for model, dense in self._read(models)}
-        self._blocks.load(self._cells, np.stack([numbers[id(model)] for model in models]))
+        numbers = {model: own.read() for model, own in self._read(models).items()}
+        self._blocks.load(self._cells, np.stack([numbers[model] for model in models]))
 
     @classmethod
     def random(
@@ -70,21 +74,22 @@ class Networks:
     def wear(self, schedules: Sequence[Schedule]) -> None:
         """Give each run a schedule whose times count from now. It replaces failures still to come."""
         self._require_one_each("schedules", len(schedules))
-        if len(self._blocks.fresh.seeds):
+        if self._blocks.fresh is not None:
             raise UnsuitableError(f"{_NOT_BOTH} Call resample(None) first.")
         pending = lasting_strikes(self._model, self._dense, self._layout, schedules, self._plane(WEIGHTS))
         for strikes in pending:
             strikes["time"] += self.time
-        self._blocks.pending, on_weight = pending, np.concatenate([each["on_weight"] for each in pending])
+        self._blocks.pending = pending
+        on_weight = np.concatenate([each["on_weight"] for each in pending])
         self._sites = self._sites | {"weight" if each else "node" for each in np.unique(on_weight)}
         self.advance(self.time)
 
     def resample(self, wear: Wear | None, seeds: Sequence[int] = ()) -> None:
         """From now on, learn each pattern under a fresh sample of `wear`, with a seed for each run."""
-        if self._sites and not len(self._blocks.fresh.seeds):
+        if self._sites and self._blocks.fresh is None:
             raise UnsuitableError(_NOT_BOTH)
         if wear is None:
-            self._blocks.fresh, self._sites = NOTHING_FRESH, set()
+            self._blocks.fresh, self._sites = None, set()
         else:
             self._require_one_each("seeds", len(seeds))
             self._blocks.fresh, self._sites = fresh_strikes(
@@ -121,9 +126,8 @@ class Networks:
 
     def weights(self) -> NDArray[np.float32]:
         """What each run has learnt, without its faults: [runs, parameters], in state-dict order."""
-        weights, gains, clean, shown = (
-            self._plane(k)[:, self._cells] for k in (WEIGHTS, GAINS, CLEAN, SHOWN)
-        )
+        planes = WEIGHTS, GAINS, CLEAN, SHOWN
+        weights, gains, clean, shown = (self._plane(plane)[:, self._cells] for plane in planes)
         with np.errstate(all="ignore"):
             return np.where(gains == 0, clean, clean + (weights - shown) / gains)
 
@@ -132,14 +136,13 @@ class Networks:
         self._require_one_each("models", len(models))
         if len(read := self._read(models)) < len(models):
             raise InputError("A model is listed twice, so one run would overwrite another.")
-        for (_, dense), numbers in zip(read, self.weights(), strict=True):
+        for dense, numbers in zip(read.values(), self.weights(), strict=True):
             dense.write(numbers)
 
-    def _read(self, models: Sequence[nn.Module]) -> list[tuple[nn.Module, Dense]]:
-        read = [
-            (each, self._dense if each is self._model else Dense.of(each)) for each in dict.fromkeys(models)
-        ]
-        if any((d.shape, [*d.tensors]) != (self._dense.shape, [*self._dense.tensors]) for _, d in read):
+    def _read(self, models: Sequence[nn.Module]) -> dict[nn.Module, Dense]:
+        first = self._dense
+        read = {model: first if model is self._model else Dense.of(model) for model in dict.fromkeys(models)}
+        if any(own.shape != first.shape or list(own.tensors) != list(first.tensors) for own in read.values()):
             raise UnsuitableError("The kernel takes runs whose networks all have the same shape and names.")
         return read
 
@@ -162,9 +165,15 @@ class Networks:
 
     def _settings(self, learning: Learning | None = None) -> Settings:
         require_choice("judge", self.judge, JUDGES)
-        sizes = self._layout.members, self._layout.cells, self._layout.units
-        failing = "weight" in self._sites, "node" in self._sites
-        settings = Settings(*sizes, LOSSES.index(self.loss), JUDGES.index(self.judge), *failing)
+        settings = Settings(
+            members=self._layout.members,
+            cells=self._layout.cells,
+            units=self._layout.units,
+            loss=LOSSES.index(self.loss),
+            judge=JUDGES.index(self.judge),
+            weights_fail="weight" in self._sites,
+            nodes_fail="node" in self._sites,
+        )
         if learning is None:
             return settings
         return settings._replace(
@@ -175,7 +184,6 @@ class Networks:
             momentum=float(learning.momentum),
             weight_decay=float(learning.weight_decay),
             max_norm=float(learning.max_norm or math.inf),
-            fresh_failures=self._blocks.fresh.chosen.shape[1],
         )
 
     def _answers(self, x: ArrayLike, voices: range) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """The inputs that the kernel presents, their targets, and their order."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,11 +24,12 @@ class Shuffled:
 
     def rows(self, runs: slice, start: int, stop: int) -> NDArray[np.int32]:
         """The rows that some runs meet from time `start` to `stop`: [steps, runs]."""
-        from outlast.kernel.loop import shuffle
+        from outlast.kernel.loop import compiled, shuffle
 
+        seeds, firsts = self.seeds[runs], self.firsts[runs]
         epoch, skip = divmod(start, self.count)
-        rows = np.empty((-(-stop // self.count) - epoch, self.count, len(self.seeds[runs])), np.int32)
-        shuffle(self.seeds[runs], self.firsts[runs], epoch, rows, np.empty_like(self.seeds[runs]))
+        rows = np.empty((math.ceil(stop / self.count) - epoch, self.count, len(seeds)), np.int32)
+        compiled(shuffle)(seeds, firsts, epoch, rows, np.empty_like(seeds))
         return rows.reshape(-1, rows.shape[2])[skip : skip + stop - start]
 
 

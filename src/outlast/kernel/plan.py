@@ -1,5 +1,6 @@
 """Which networks the kernel can take, and where their numbers lie in its memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -83,12 +84,9 @@ class Dense:
 
     def write(self, numbers: NDArray[np.float32]) -> None:
         """The inverse of `read`."""
-        start = 0
-        for tensor in self.tensors.values():
-            tensor.detach().copy_(
-                torch.from_numpy(numbers[start : start + tensor.numel()].reshape(tensor.shape))
-            )
-            start += tensor.numel()
+        parts = torch.from_numpy(numbers).split([tensor.numel() for tensor in self.tensors.values()])
+        for tensor, part in zip(self.tensors.values(), parts, strict=True):
+            tensor.detach().copy_(part.view(tensor.shape))
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -145,11 +143,10 @@ def lanes_for(dense: Dense, runs: int) -> tuple[int, int]:
     """The width and span that should be fastest, by rough costs of a step in nanoseconds."""
     sizes = [(inputs + 1, units) for inputs, units, _ in dense.shape]
     weights = sum(fan * units for fan, units in sizes)
-    together = 60 + 2 * weights
-    alone = (
-        40 + 0.6 * sum(fan * -(-units // LANES) for fan, units in sizes) + 2 * sum(f for f, _ in sizes[1:])
-    )
-    if -(-runs // LANES) * together < runs * alone:
+    vectors = sum(fan * math.ceil(units / LANES) for fan, units in sizes)
+    sums_across = sum(fan for fan, _ in sizes[1:])
+    together, alone = 60 + 2 * weights, 40 + 0.6 * vectors + 2 * sums_across
+    if math.ceil(runs / LANES) * together < runs * alone:
         # Twice the lanes halve a tiny network's loop overhead, if they leave enough blocks for the threads.
         return 2 * LANES if runs >= 128 and weights * dense.members <= 128 else LANES, 1
     # A sum across a short vector takes fewer steps, and a tiny network waits on little else.
@@ -159,17 +156,19 @@ def lanes_for(dense: Dense, runs: int) -> tuple[int, int]:
 @cache
 def lay_out(shape: Shape, members: int, width: int, span: int) -> Layout:
     """Give every number its place."""
-    padded = [-(-units // span) * span for _, units, _ in shape]
+    padded = [math.ceil(units / span) * span for _, units, _ in shape]
     first_node = sum((inputs + 1) * room for (inputs, _, _), room in zip(shape, padded, strict=True))
     layers, weight_cells, node_cells = [], [], []
     cell, unit = 0, span
     for (inputs, units, activation), room in zip(shape, padded, strict=True):
-        fan, (vector, lane) = inputs + 1, np.divmod(np.arange(units)[:, None], span)
+        fan = inputs + 1
+        vector, lane = np.divmod(np.arange(units)[:, None], span)
         layers.append((units, room // span, fan, unit, cell, first_node + unit, *activation))
         grid = cell + (vector * fan + np.arange(fan)) * span + lane
         weight_cells += [grid[:, 1:].ravel(), grid[:, 0]]
         node_cells += [first_node + unit + np.arange(units)] * 2
-        cell, unit = cell + fan * room, unit + room + span
+        cell += fan * room
+        unit += room + span
     cells = first_node + unit
     return Layout(
         width,

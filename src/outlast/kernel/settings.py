@@ -61,4 +61,3 @@ class Settings(NamedTuple):
     momentum: float = 0.0
     weight_decay: float = 0.0
     max_norm: float = float("inf")
-    fresh_failures: int = 0
