@@ -7,7 +7,7 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, wraps
 from importlib import import_module
 from inspect import Parameter, Signature, signature
@@ -156,11 +156,11 @@ class Running:
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
-    """A function as Typer should see it: a parameter that is one of the groups above becomes its fields."""
+    """A function as Typer should see it: a parameter that is a dataclass becomes its fields."""
     groups: dict[str, Any] = {}
     parameters: list[Parameter] = []
     for name, parameter in signature(function).parameters.items():
-        if parameter.annotation in (Subject, Failures, Running):
+        if is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
             parameters += signature(parameter.annotation).parameters.values()
         else:
