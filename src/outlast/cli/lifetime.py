@@ -1,6 +1,5 @@
 """`outlast lifetime`."""
 
-import copy
 from typing import Annotated
 
 import typer
@@ -40,6 +39,7 @@ def lifetime(
     wear = failures.wear()
 
     import outlast
+    from outlast.copying import copied
     from outlast.files.saved import FILE_NAME
     from outlast.life.members import Untrained
     from outlast.life.strategies import DEFAULT
@@ -48,7 +48,7 @@ def lifetime(
     dataset, module = subject.load()
     run = Run(running, dataset, module, writes=[FILE_NAME])
     if module is not None:
-        networks = [module] if members is None else [copy.deepcopy(module) for _ in range(members)]
+        networks = [module] if members is None else [copied(module) for _ in range(members)]
     life = outlast.lifetime(
         untrained if module is None else networks,
         dataset,

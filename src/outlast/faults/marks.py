@@ -101,7 +101,7 @@ def _has_repeats(index: NDArray[np.int64], size: int) -> bool:
         return not np.diff(np.sort(index)).all()
     seen = np.zeros(size, bool)
     seen[index] = True
-    return np.count_nonzero(seen) < len(index)
+    return bool(np.count_nonzero(seen) < len(index))
 
 
 def _for_use_with(stored: Tensor, values: NDArray[Any], dtype: type | None = None) -> Any:

@@ -19,6 +19,8 @@ from outlast.faults.words import as_words, handy, moved, storage
 class WeightFaults:
     """Applies a tensor's hits as they fall due, holds the permanent ones, and takes them all back."""
 
+    _lasting: Lasting | None
+
     def __init__(self, name: str, tensor: Tensor, hits: Hits) -> None:
         self.name, self.tensor, self.hits = name, tensor, hits
         self.struck = 0
@@ -143,7 +145,7 @@ class WeightFaults:
 
     def _look_at(self, stored: Tensor) -> None:
         self._address, self._memory = stored.data_ptr(), Memory(stored, self.hits["index"])
-        self._lasting: Lasting | None = None
+        self._lasting = None
 
     def _where(self) -> int:
         return self.tensor.data_ptr() or self._stored().data_ptr()  # A wrapper has no address of its own.

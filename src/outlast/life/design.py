@@ -1,6 +1,5 @@
 """A strategy made concrete: its networks, and the wear that each of them suffers."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from outlast import calling
 from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.healer import Healer
+from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.faults.wear import Wear
 from outlast.hardening.description import storage_bytes
@@ -48,7 +48,7 @@ class Design:
 
     def cluster(self) -> Cluster:
         """Fresh hardware for one run."""
-        return Cluster(map(copy.deepcopy, self.members), self.strategy.judge).eval()
+        return Cluster(map(copied, self.members), self.strategy.judge).eval()
 
     def healer(self, cluster: Cluster, inputs: Inputs, service: Service) -> Healer | None:
         """The strategy's healer, if it has one. All that it is given is the cluster and unlabelled inputs."""
@@ -103,7 +103,7 @@ def _in_fastest_layout(network: nn.Module, sample: Inputs) -> nn.Module:
     if not any(isinstance(module, nn.Conv2d) for module in network.modules()):
         return network
     try:
-        rearranged: nn.Module = copy.deepcopy(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        rearranged: nn.Module = copied(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         calling.predict(rearranged, sample)
     except RuntimeError:
         return network

@@ -1,6 +1,5 @@
 """Choosing a rate or a horizon on which the strategies can be told apart."""
 
-import copy
 from bisect import bisect_left
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from torch import nn
 
 from outlast import calling
 from outlast.calling import Inputs
+from outlast.copying import copied
 from outlast.faults.damage import damage
 from outlast.faults.timing import FIT, Exactly
 from outlast.faults.wear import Wear
@@ -41,7 +41,7 @@ def fatal_share(
     wear: Wear, span: int, network: nn.Module, inputs: Inputs, scorer: Scorer, floor: float, up_to: float
 ) -> float:
     """Roughly the share of failures that takes the score under `floor`, or else `up_to`."""
-    network, components = copy.deepcopy(network), wear.components(network)
+    network, components = copied(network), wear.components(network)
 
     def score(count: int, seed: int) -> float:
         with damage(network, replace(wear, when=Exactly(count)).sample(network, span, seed)) as damaged:

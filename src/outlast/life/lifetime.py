@@ -1,6 +1,5 @@
 """The main call."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from outlast import calling
 from outlast.cluster.cluster import Cluster, as_members
+from outlast.copying import copied
 from outlast.errors import InputError, require_between, require_count
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Jobs
@@ -113,7 +113,7 @@ def _check(wear: object, horizon: int | None, runs: int, seed: int, drop: float)
 
 def _private_copy(network: nn.Module) -> nn.Module:
     """A model that is frozen whole was only made ready to deploy, and may heal."""
-    network = copy.deepcopy(network).eval()
+    network = copied(network).eval()
     if not any(each.requires_grad for each in network.parameters()):
         for each in network.parameters():
             each.requires_grad_(each.is_floating_point())

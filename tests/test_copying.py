@@ -1,0 +1,55 @@
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+import outlast
+from outlast.copying import copied
+
+
+def wrapped(model):
+    inner = model.forward
+    model.forward = lambda x: inner(x) * 2
+
+
+def hooked(model):
+    model.register_forward_hook(lambda _, inputs, output: output + model[0](inputs[0]))
+
+
+def pruned(model):
+    prune.l1_unstructured(model[0], "weight", 0.3)
+
+
+@pytest.mark.parametrize("alter", [wrapped, hooked, pruned, lambda model: None])
+def test_a_copy_answers_alike_and_runs_on_its_own_weights(alter):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), torch.randn(2, 3)
+    model[1].bias = model[0].bias
+    alter(model)
+    twin, wanted = copied(model), model(x)
+    assert torch.equal(twin(x), wanted)
+    assert twin[1].bias is twin[0].bias
+    for parameter in twin.parameters():
+        nn.init.zeros_(parameter)
+    assert not twin(x).any()
+    assert torch.equal(model(x), wanted)
+
+
+@pytest.mark.parametrize("alter", [wrapped, pruned])
+def test_such_a_model_does_not_live_for_ever(alter):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 4)), torch.randn(400, 8)
+    alter(model)
+    wear = outlast.Wear("dead", when=outlast.Exactly(fraction=1))
+    life = outlast.lifetime(
+        model, (x, model(x).argmax(1)), wear, strategies=["single", "heal-1"], runs=3, horizon=640
+    )
+    assert life["single"].survivors == life["heal-1"].survivors == 0
+
+
+def test_a_model_that_cannot_be_copied_is_refused():
+    model = nn.Linear(2, 2)
+    model.lock = threading.Lock()
+    with pytest.raises(outlast.InputError, match="Cannot copy the model"):
+        copied(model)
