@@ -34,6 +34,7 @@ def accuracy(options):
     dtype = getattr(torch, options.dtype)
     plain, (x, y) = workloads.cnn().to(dtype), workloads.fashion("test")
     x, y = x[: options.rows].to(dtype), y[: options.rows]
+    x = x.to(memory_format=torch.channels_last)
     scorer = Scorer(y, calling.predict(plain, x, 128))
 
     def score(model):

@@ -13,7 +13,7 @@ app.command()(harden)
 
 
 def run(*words):
-    words = [*map(str, words), "--runs", "4", "--workers", "1", "--json"]
+    words = [*map(str, words), "--runs", "16", "--workers", "1", "--json"]
     return json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
 
 

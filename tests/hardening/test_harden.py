@@ -203,8 +203,9 @@ def test_training_at_every_age_keeps_the_young_model_good():
 @pytest.mark.parametrize("horizon", [0, 10**6])
 def test_retraining_fits_one_chip(horizon):
     model, x, y = problem()
-    result = harden(model, (x, y), STUCK, Retrain(epochs=30), horizon=horizon)
-    assert len(result.chip) == 114
+    wear = Wear("stuck", when=Exactly(fraction=0.5))
+    result = harden(model, (x, y), wear, Retrain(epochs=30), horizon=horizon)
+    assert len(result.chip) == 228
     assert result.before.damaged.value < result.before.clean.value - 0.05
     assert result.after.damaged.value > result.before.clean.value - 0.03
     with damage(result.model, result.chip) as damaged:

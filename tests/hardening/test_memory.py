@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from outlast import Exactly, InputError, Saturated, Schedule, StuckBit, Wear, calling, damage
+from outlast import BitFlip, Exactly, InputError, Saturated, Schedule, StuckBit, Wear, calling, damage
 from outlast.hardening.description import attach, describe, storage_bytes
 from outlast.hardening.guards import GuardWeights
 from outlast.hardening.memory import unsealed
@@ -44,6 +44,15 @@ def test_storage_and_components_count_the_check_bits():
     assert [storage_bytes(model) for model in (plain, spare, secded)] == [163 * 4, 163 * 4, 163 * 5]
     assert [FLIPS.components(model) for model in (plain, spare, secded)] == [163 * 32, 163 * 32, 163 * 40]
     assert Wear("bitflip", "biases", match="2.bias").components(secded) == 3 * 40
+
+
+def test_named_bits_strike_the_check_bytes_only_where_those_have_them():
+    model = tough("secded")
+    assert [Wear(BitFlip([bit]), "parameters").components(model) for bit in (30, 3)] == [163, 326]
+    with damage(model, Wear(BitFlip([30]), "parameters", Exactly(fraction=1)).sample(model)):
+        assert torch.equal(model(X), network()(X))
+    with pytest.raises(InputError, match="no bit 32"):
+        Wear(BitFlip([32])).components(model)
 
 
 def test_check_bits_fail_too():

@@ -120,7 +120,9 @@ def test_training_around_a_fault_map_beats_ignoring_it():
     assert accuracy(adapted, schedule) > max(0.9, accuracy(plain, schedule) + 0.1)
 
 
-@pytest.mark.parametrize(("batch_size", "rule"), [(32, Adam(0.03)), (1, Backprop(0.05, loss=None))])
+@pytest.mark.parametrize(
+    ("batch_size", "rule"), [(16, Adam(0.1, anneal=True)), (1, Backprop(0.05, loss=None))]
+)
 def test_resampling_prepares_for_failures_to_come(batch_size, rule):
     prepared, plain = network(), network()
     assert not train(prepared, (X, LABELS), Resampled(dead(0.4)), batch_size=batch_size, rule=rule)
@@ -130,9 +132,8 @@ def test_resampling_prepares_for_failures_to_come(batch_size, rule):
         with outlast.damage(model, dead(0.4).sample(model, seed=seed)):
             return F.cross_entropy(model(X), LABELS).item()
 
-    assert sum(loss(prepared, seed) for seed in range(30)) < 0.9 * sum(
-        loss(plain, seed) for seed in range(30)
-    )
+    with_it, without = (np.mean([loss(model, seed) for seed in range(100)]) for model in (prepared, plain))
+    assert with_it < 0.9 * without
 
 
 def test_every_step_meets_its_own_uniform_sample():

@@ -140,7 +140,7 @@ class Retrain(_Training):
             pace = self._epochs(mission) * self._batches(mission) // 2 / mission.horizon
             failures["time"] *= pace
             failures["timescale"] *= pace
-        rule = _AdamWithinRange if as_hits(failures)["peaks"].any() else Adam
+        rule = _AdamWithinRange if as_hits(failures).uses("peaks") else Adam
         self._train(model, mission, Schedule(failures, chip.names), rule)
         with unsealed(model):
             _adopt_stuck_values(model, chip, mission.parameters(model))

@@ -1,6 +1,5 @@
 """Applying methods to a copy of a model, and choosing those worth trying against a wear."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.copying import copied
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
 from outlast.faults.kinds import as_hits
 from outlast.faults.records import SITES, Failures, blank_failures
@@ -47,7 +47,7 @@ def hardened(
 def applied(model: nn.Module, recipe: Recipe, mission: Mission) -> nn.Module:
     """`hardened`, for arguments that are checked already."""
     with torch.inference_mode(False), calling.seeded(mission.seed):
-        model = copy.deepcopy(model)
+        model = copied(model)
         for method in recipe:
             method.apply(model, mission)
     model.zero_grad()

@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.copying import copied
 from outlast.faults.components import Group
 from outlast.faults.damage import damage
 from outlast.faults.schedule import Schedule
@@ -134,7 +135,7 @@ class _Setting:
     def damaged(self, run: int) -> Iterator[Tensor]:
         for model, schedule in zip(self.models, self._schedules(run), strict=True):
             is_written_to = any(store.scrub_every for store in stores_of(model))
-            with damage(copy.deepcopy(model) if is_written_to else model, schedule) as damaged:
+            with damage(copied(model) if is_written_to else model, schedule) as damaged:
                 advance(damaged, self.horizon)
                 outputs = self._outputs(damaged.model)
             yield outputs

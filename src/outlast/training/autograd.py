@@ -76,9 +76,10 @@ class _Objective:
         return self._loss(outputs, targets[rows])
 
     def _outputs(self, rows: Tensor) -> Tensor:
-        batch = self._arrange(calling.take(self._replica.inputs, rows))
+        # On wide rows, `index_select` is several times as fast as indexing.
+        batch = calling.each(lambda each: each.index_select(0, rows.to(each.device)), self._replica.inputs)
         with self._products:
-            return calling.call(self._replica.model, batch).contiguous()
+            return calling.call(self._replica.model, self._arrange(batch)).contiguous()
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from outlast.errors import InputError, require_between
 from outlast.faults.damage import Damage
-from outlast.faults.records import Hits
-from outlast.faults.targets import Target, locate
+from outlast.faults.records import Hits, Target
+from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
 from outlast.kernel.plan import UnsuitableError, is_affine
 
@@ -70,7 +70,7 @@ class FreshFailures:
     def _draw(self) -> None:
         wear, horizon = self._resampled.wear, self._resampled.horizon
         self._masks, self._others = [], []
-        for target in locate(self._model, wear.draw(self._groups, horizon, self._rng)):
+        for target in locate(self._model, wear.draw(self._groups, horizon, self._rng), self._state):
             if target.site == "weight" and self._state[target.name].requires_grad and is_affine(target.hits):
                 self._masks.append(_Mask(self._state[target.name], target.hits))
             else:
@@ -85,7 +85,7 @@ class FreshFailures:
 
 def require_time_to_drift(hits: Hits, horizon: float) -> None:
     """Refuse drift that would silently do nothing."""
-    if not horizon and hits["decay"].any():
+    if not horizon and hits.uses("decay"):
         raise InputError("Drift does nothing in no time: pass a `horizon` above 0.")
 
 
@@ -96,7 +96,7 @@ class _Mask:
         self._weight, self._clean = weight, weight.data.new_empty(weight.shape)
         self._window = self._clean.shape, self._clean.stride()
         self._gains = self._spread(hits, "gain", 1)
-        self._offsets = self._spread(hits, "offset", 0) if hits["offset"].any() else None
+        self._offsets = self._spread(hits, "offset", 0) if hits.uses("offset") else None
 
     def apply(self, rng: np.random.Generator) -> None:
         weight = self._weight.data
@@ -114,6 +114,6 @@ class _Mask:
 
     def _spread(self, hits: Hits, field: str, healthy: float) -> Tensor:
         twice = np.full((2, self._weight.numel()), healthy, np.float32)
-        twice[0][hits["index"]] = hits[field]
+        twice[0][hits["index"]] = hits.packed(field)
         twice[1] = twice[0]
         return torch.from_numpy(twice).to(self._clean)

@@ -55,7 +55,7 @@ def _train_group(replicas: list[Replica], course: Course, rule: Adam | Backprop)
                     struck.enter_context(failures.strike(by_hooks=False))
                 stack.differentiate(*batch, table.loss)
             if lasting and lasting.changes_gradient:
-                lasting.scale_in_place(stack.gradient)
+                lasting.scale_gradient(stack.gradient, in_place=True)
             descent.prepare(step)
             optimiser.descend()
             descent.clip()
