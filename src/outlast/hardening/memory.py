@@ -107,17 +107,22 @@ class _Reading:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The compiler traces neither threads nor locks, and its graphs need none.
-        traced = torch.compiler.is_dynamo_compiling()
-        reader, lock = (None, nullcontext()) if traced else (get_ident(), _SHADOWS)
+        reader = None if torch.compiler.is_dynamo_compiling() else get_ident()
         readings = [(store, store.read()) for store in self.stores if reader not in store.readers]
+        if not readings:
+            return self._forward(args, kwargs)
+        lock = nullcontext() if reader is None else _SHADOWS
         try:
             with lock:
                 for store, weights in readings:
                     store.show(weights, reader)
-            if self._replaced is not None:
-                return self._replaced(*args, **kwargs)
-            return type(self._module).forward(self._module, *args, **kwargs)
+            return self._forward(args, kwargs)
         finally:
             with lock:
                 for store, _ in readings:
                     store.hide(reader)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._replaced is not None:
+            return self._replaced(*args, **kwargs)
+        return type(self._module).forward(self._module, *args, **kwargs)

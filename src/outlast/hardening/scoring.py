@@ -84,13 +84,12 @@ class Exam:
         self, models: Sequence[nn.Module], mission: Mission, runs: int, jobs: Jobs, purpose: str
     ) -> list[Outcome]:
         """The marks of the given model, which comes first, and of others under its rate per component."""
-        setting = _Setting(
-            list(models), self, mission.wear, mission.horizon, [mission.seed, _STREAMS[purpose]]
-        )
+        seed = [mission.seed, _STREAMS[purpose]]
+        setting = _Setting(list(models), self, mission.wear, mission.horizon, seed)
         samples = range(runs if isinstance(mission.wear, Wear) else 1)
         with jobs.start(copy.copy, setting, {}) as pool:
             results = pool.map(_mark, [None, *samples], purpose)
-        by_model = np.stack([result["marks"] for result in results], axis=-1)
+        by_model = np.stack([result["marks"] for result in results], axis=-1)  # The clean mark comes first.
         return [Outcome(self._marks(own[:, :1]), self._marks(own[:, 1:])) for own in by_model]
 
     def mark(self, outputs: Tensor) -> tuple[float, float]:
@@ -101,9 +100,8 @@ class Exam:
         if score == WORST_R2:
             return score, 0.0
         # R² is one minus a ratio of two means over the rows; this is the delta method's variance.
-        wanted = (
-            (self.healthy if self.rows.targets is None else self.rows.targets).double().reshape(count, -1)
-        )
+        wanted = self.healthy if self.rows.targets is None else self.rows.targets
+        wanted = wanted.double().reshape(count, -1)
         errors = (outputs.reshape(count, -1) - wanted).square().mean(1)
         spreads = (wanted - wanted.mean(0)).square().mean(1)
         return score, float(((errors - (1 - score) * spreads) / spreads.mean()).var()) / count
@@ -147,10 +145,8 @@ class _Setting:
         """Each model's failures. Models with the same components share one sample."""
         if isinstance(self.wear, Schedule):
             return [self.wear] * len(self.models)
-        seed = [*self.seed, run]
-        samples = {
-            groups: wear.draw(groups, self.horizon, seed) for groups, wear in dict(self._wears).items()
-        }
+        seed, distinct = [*self.seed, run], dict(self._wears)
+        samples = {groups: wear.draw(groups, self.horizon, seed) for groups, wear in distinct.items()}
         return [samples[groups] for groups, _ in self._wears]
 
     @cached_property

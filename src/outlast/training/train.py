@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
@@ -26,29 +26,21 @@ from outlast.training.stacked import train_stacked
 Failing: TypeAlias = Wear | Schedule | Resampled | Sequence[Schedule] | None
 
 _ADAM = Adam()
+_NO_FAILURES = Schedule(blank_failures(0), ())
+
+
+class _Settings(TypedDict, total=False):
+    epochs: int
+    batch_size: int
+    rule: Rule
+    seed: int
 
 
 @overload
-def train(
-    model: nn.Module,
-    data: Any,
-    wear: Failing = ...,
-    *,
-    epochs: int = ...,
-    batch_size: int = ...,
-    rule: Rule = ...,
-    seed: int = ...,
-) -> Schedule: ...
+def train(model: nn.Module, data: Any, wear: Failing = ..., **settings: Unpack[_Settings]) -> Schedule: ...
 @overload
 def train(
-    model: Sequence[nn.Module],
-    data: Any,
-    wear: Failing = ...,
-    *,
-    epochs: int = ...,
-    batch_size: int = ...,
-    rule: Rule = ...,
-    seed: int = ...,
+    model: Sequence[nn.Module], data: Any, wear: Failing = ..., **settings: Unpack[_Settings]
 ) -> list[Schedule]: ...
 def train(
     model: nn.Module | Sequence[nn.Module],
@@ -76,7 +68,7 @@ def train(
     """
     models = [model] if isinstance(model, nn.Module) else list(model)
     course = Course(rule, epochs, batch_size, wear if isinstance(wear, Resampled) else None)
-    replicas = _replicas(models, data, None if isinstance(wear, Resampled) else wear, course, seed)
+    replicas = _replicas(models, data, None if course.resampled else wear, course, seed)
     pins = [pin(replica.model, replica.schedule) for replica in replicas]
     gradients = {parameter: parameter.grad for parameter in _unshared_parameters(models)}
     try:
@@ -90,41 +82,33 @@ def train(
     return schedules[0] if isinstance(model, nn.Module) else schedules
 
 
-def _replicas(
-    models: list[nn.Module],
-    data: Any,
-    wear: Wear | Schedule | Sequence[Schedule] | None,
-    course: Course,
-    seed: int,
-) -> list[Replica]:
+def _replicas(models: list[nn.Module], data: Any, wear: Failing, course: Course, seed: int) -> list[Replica]:
     require_count("seed", seed, low=0)
     if not models or not all(isinstance(model, nn.Module) for model in models):
         raise InputError("Expected a torch.nn.Module, or a list of them.")
     if isinstance(data, list) and all(isinstance(pair, tuple | torch.utils.data.DataLoader) for pair in data):
         _require_one_each("data sets", data, models)
-        examples = [calling.as_examples(pair, model) for pair, model in zip(data, models, strict=True)]
+        examples = list(map(calling.as_examples, data, models))
     else:
         examples = [calling.as_examples(data, models[0])] * len(models)
+    wears = wear if isinstance(wear, list | tuple) else [wear] * len(models)
+    _require_one_each("schedules", wears, models)
     seeds = np.random.SeedSequence(seed).generate_state(len(models), np.uint64).tolist()
-
-    if isinstance(wear, Wear):
-        schedules = [
-            wear.sample(model, course.steps(len(targets)), [own, 2])
-            for model, (_, targets), own in zip(models, examples, seeds, strict=True)
-        ]
-    elif wear is None or isinstance(wear, Schedule):
-        schedules = [Schedule(blank_failures(0), ()) if wear is None else wear] * len(models)
-    elif isinstance(wear, Sequence) and all(isinstance(each, Schedule) for each in wear):
-        _require_one_each("schedules", wear, models)
-        schedules = list(wear)
-    else:
-        raise InputError(f"`wear` must be a Wear, a Schedule or Resampled(wear); got {type(wear).__name__}.")
-    for model, schedule in zip(models, schedules, strict=True):
-        require_shapes(model, schedule)
     return [
-        Replica(model, *pair, schedule, own)
-        for model, pair, schedule, own in zip(models, examples, schedules, seeds, strict=True)
+        Replica(model, x, y, _lasting(own_wear, model, course.steps(len(y)), own_seed), own_seed)
+        for model, (x, y), own_wear, own_seed in zip(models, examples, wears, seeds, strict=True)
     ]
+
+
+def _lasting(wear: object, model: nn.Module, steps: int, seed: int) -> Schedule:
+    if isinstance(wear, Wear):
+        return wear.sample(model, steps, [seed, 2])
+    if isinstance(wear, Schedule):
+        require_shapes(model, wear)
+        return wear
+    if wear is None:
+        return _NO_FAILURES
+    raise InputError(f"`wear` must be a Wear, a Schedule or Resampled(wear); got {type(wear).__name__}.")
 
 
 def _require_one_each(what: str, values: Sequence[Any], models: list[nn.Module]) -> None:
