@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from outlast.products import fast_products, linear
+from outlast.products import fast_products, linear, stacked_linear
 
 
 @pytest.mark.parametrize("shape", [(200, 150), (8, 25, 150), (3, 150)])
@@ -45,3 +45,22 @@ def test_a_model_keeps_its_answers_its_errors_and_autocast():
             assert model[0](x).dtype == torch.bfloat16
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             model(x[:, 1:])
+
+
+@pytest.mark.parametrize("layers", [1, 5])
+@pytest.mark.parametrize("rows_outermost", [True, False])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_stack_equals_its_layers(layers, rows_outermost, has_bias):
+    x = torch.randn(300, layers, 100).transpose(0, 1) if rows_outermost else torch.randn(layers, 300, 100)
+    weight, bias = torch.randn(layers, 90, 100), torch.randn(layers, 90) * has_bias
+    with torch.no_grad():
+        found = stacked_linear(x, weight, bias if has_bias else None)
+    torch.testing.assert_close(found, torch.stack(list(map(F.linear, x, weight, bias))), atol=1e-4, rtol=1e-4)
+
+
+def test_attention_keeps_its_gradients():
+    model, x = nn.TransformerEncoderLayer(64, 4, 96, 0, batch_first=True), torch.randn(40, 16, 64)
+    wanted = torch.autograd.grad(model(x).sin().mean(), model.parameters())
+    with fast_products(model):
+        found = torch.autograd.grad(model(x).sin().mean(), model.parameters())
+    torch.testing.assert_close(found, wanted)

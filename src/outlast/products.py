@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 _HAS_WIDE_VECTORS = torch._C._has_mkldnn and torch.backends.cpu.get_cpu_capability() == "AVX512"
 LARGE_PRODUCT = 2**21  # Multiplications. On fewer, oneDNN's 10 µs a call is more than it saves.
 _LARGE_LAYER = 2**14
+_run_body = getattr(torch.overrides, "redispatch_function", None)  # Older versions of PyTorch lack it.
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,13 +23,33 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return multiply(input, weight, bias)
 
 
+def stacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Many layers at once: `[layers, rows, fan]` through `[layers, units, fan]`, in any memory layout."""
+    layers, units, fan = weight.shape
+    rows = input.shape[1]
+    is_large = rows * weight.numel() >= LARGE_PRODUCT and not torch.is_grad_enabled()
+    if is_large and layers == 1:
+        return linear(input[0], weight[0], None if bias is None else bias[0])[None]
+    if is_large and input.transpose(0, 1).is_contiguous() and _suits(input, weight[0], None):
+        # oneDNN takes a stack as a grouped convolution over an image one pixel wide.
+        image = input.transpose(0, 1).view(1, rows, 1, -1).permute(0, 3, 1, 2)
+        shifts = None if bias is None else bias.view(-1)
+        output = torch.mkldnn_convolution(
+            image, weight.view(-1, fan, 1, 1), shifts, (0, 0), (1, 1), (1, 1), layers
+        )
+        return output.permute(0, 2, 3, 1).view(rows, layers, units).transpose(0, 1)
+    # Rows come out innermost, which suits layers with few units.
+    return (weight @ input.mT if bias is None else torch.baddbmm(bias[..., None], weight, input.mT)).mT
+
+
 def fast_products(model: nn.Module) -> AbstractContextManager[Any]:
     """A block in which the model's layers use `linear`, if any is large enough to repay watching for them."""
-    is_large = (
-        type(layer) is nn.Linear and layer.in_features * layer.out_features >= _LARGE_LAYER
-        for layer in model.modules()
+    is_large = any(each.ndim == 2 and each.numel() >= _LARGE_LAYER for each in model.parameters())
+    # Attention brings many rows to small layers, but for inference PyTorch has a fused path of its own.
+    attends = torch.is_grad_enabled() and any(
+        isinstance(each, nn.MultiheadAttention) for each in model.modules()
     )
-    return _Redirect() if _HAS_WIDE_VECTORS and any(is_large) else nullcontext()
+    return _Redirect() if _HAS_WIDE_VECTORS and (is_large or attends) else nullcontext()
 
 
 def _suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -77,4 +98,7 @@ class _Linear(torch.autograd.Function):
 
 class _Redirect(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.multi_head_attention_forward and _run_body is not None:
+            with self:
+                return _run_body(function, types, args, kwargs or {})
         return (linear if function is F.linear else function)(*args, **(kwargs or {}))

@@ -13,6 +13,7 @@ from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import JUDGES
 from outlast.faults.records import Hits, Target, merged
+from outlast.products import stacked_linear
 
 
 class Fleet(Cluster):
@@ -72,7 +73,7 @@ class Fleet(Cluster):
 
 
 class _Stack(nn.Module):
-    """Linear layers side by side. Rows are innermost in memory, which suits layers with few units."""
+    """Linear layers side by side."""
 
     def __init__(self, layers: Sequence[nn.Linear], runs: int) -> None:
         super().__init__()
@@ -84,9 +85,9 @@ class _Stack(nn.Module):
         networks, (units, fan) = self.weight.shape[:2].numel(), self.weight.shape[2:]
         if x.ndim == 2:  # Networks that read the same rows share one product.
             x = x.reshape(self.streams, -1, fan)
-        weight = self.weight.view(len(x), -1, fan)
-        y = weight @ x.mT if self.bias is None else torch.baddbmm(self.bias.view(len(x), -1, 1), weight, x.mT)
-        return y.view(networks, units, -1).mT
+        bias = None if self.bias is None else self.bias.view(len(x), -1)
+        y = stacked_linear(x, self.weight.view(len(x), -1, fan), bias)
+        return y.mT.reshape(networks, units, -1).mT
 
 
 def _stacked(tensors: Sequence[Tensor], runs: int) -> nn.Parameter:
