@@ -187,3 +187,10 @@ def test_a_model_on_a_gpu_loads_onto_the_cpu(path):
     model = perceptron().cuda()
     save(model, path)
     assert_same(load(path), model.cpu())
+
+
+def test_saving_over_a_private_file_keeps_it_private(tmp_path):
+    (path := tmp_path / "model.safetensors").touch(0o600)
+    before = path.stat().st_mode
+    save(nn.Linear(2, 2), path)
+    assert path.stat().st_mode == before

@@ -90,6 +90,12 @@ def test_a_single_task_runs_in_this_process():
     assert column(run(Jobs(2), [0]), "pid") == os.getpid()
 
 
+def test_a_job_may_do_without_its_copy():
+    model = nn.Linear(2, 2)
+    with Jobs(1).start(identity, model, {}, copy=False) as pool:
+        assert pool.state is model
+
+
 def test_the_callers_model_generator_and_threads_are_untouched():
     prepare, (model, x), work = job()
     weight, generator, threads = model.weight.clone(), torch.get_rng_state(), torch.get_num_threads()

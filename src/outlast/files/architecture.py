@@ -4,7 +4,6 @@ A description can name only PyTorch's layers and functions, and Outlast's module
 is taken from a model that the caller built (or from a Hugging Face configuration), and then filled in.
 """
 
-import copy
 import importlib
 from collections import Counter, OrderedDict
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from outlast.copying import copied
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.hardening.clamps import guards_of
@@ -154,12 +154,12 @@ class _Spares:
         self._taken[kind] += 1
 
     def take(self, kind: str) -> nn.Module | None:
-        if kind not in self._originals:
+        if self._model is None or kind not in self._originals:
             return None
         turn, place = divmod(self._taken[kind], len(self._originals[kind]))
         self.skip(kind)
         while len(self._copies) <= turn:
-            self._copies.append(_by_class(copy.deepcopy(self._model)))
+            self._copies.append(_by_class(copied(self._model)))
         return self._copies[turn][kind][place]
 
 

@@ -14,11 +14,11 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         scratch.touch()
-        mode = scratch.stat().st_mode
+        mode = (path if path.is_file() else scratch).stat().st_mode
         yield scratch
-        scratch.chmod(mode)  # safetensors would leave it readable by its owner alone.
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
+        scratch.chmod(mode)  # safetensors would leave it readable by its owner alone.
         scratch.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error

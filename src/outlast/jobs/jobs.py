@@ -59,16 +59,19 @@ class Jobs:
         shared: Shared,
         settings: Mapping[str, Any],
         worker_bytes: int = 0,
+        *,
+        copy: bool = True,
     ) -> Iterator["Pool[State]"]:
         """Workers that each hold `prepare(shared)`, made from their own copy of every model in `shared`.
 
         `shared` and `settings` are everything that decides the results. Each worker needs `worker_bytes`.
+        Without `copy`, `prepare` gets the models themselves, and must see to it that they stay as they are.
         """
         if self.scheduler is None:
             require_memory("this job", worker_bytes)
         store = None if self.folder is None else Store(Path(self.folder), (prepare, shared, settings))
         with ExitStack() as cleanup:
-            yield Pool(self, Worker(prepare, shared), worker_bytes, store, cleanup)
+            yield Pool(self, Worker(prepare, shared, copy), worker_bytes, store, cleanup)
 
 
 class Pool(Generic[State]):

@@ -1,9 +1,9 @@
 """Running one task the same way wherever it lands."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast.calling import seeded
-from outlast.errors import InputError
+from outlast.copying import copied
 from outlast.jobs.digest import digest
 from outlast.jobs.store import Arrays
 
@@ -25,24 +25,17 @@ Finished: TypeAlias = Generator[tuple[int, Arrays], None, None]
 class Worker(Generic[State]):
     """A private state, made on first use, and the tasks that run on it."""
 
-    def __init__(self, prepare: Callable[[Any], State], shared: object) -> None:
-        self._prepare, self._shared = prepare, shared
+    def __init__(self, prepare: Callable[[Any], State], shared: object, copy: bool) -> None:
+        self._prepare, self._shared, self._copy = prepare, shared, copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Worker, (self._prepare, self._shared)
+        return Worker, (self._prepare, self._shared, self._copy)
 
     @cached_property
     def state(self) -> State:
-        """What `prepare` makes of a copy of the shared models. Data is not copied."""
-        parts = list(_leaves(self._shared))
-        owned = {id(tensor) for part in parts if isinstance(part, nn.Module) for tensor in _tensors(part)}
-        data = {id(p): p for p in parts if isinstance(p, Tensor | np.ndarray) and id(p) not in owned}
+        """What `prepare` makes of what is shared."""
         with _repeatable(seed=0):
-            try:
-                private = copy.deepcopy(self._shared, data)
-            except (TypeError, RuntimeError) as error:
-                raise InputError(f"Cannot copy the model, so as to leave yours untouched: {error}") from error
-            return self._prepare(private)
+            return self._prepare(_with_own_models(self._shared) if self._copy else self._shared)
 
     @property
     def on_accelerator(self) -> bool:
@@ -73,6 +66,18 @@ def one_thread() -> Iterator[None]:
 def _repeatable(seed: int) -> Iterator[None]:
     with one_thread(), seeded(seed), torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def _with_own_models(shared: object) -> object:
+    """A copy in which the data is still shared."""
+    parts = list(_leaves(shared))
+    models = [part for part in parts if isinstance(part, nn.Module)]
+    owned = {id(tensor) for model in models for tensor in _tensors(model)}
+    data = [part for part in parts if isinstance(part, Tensor | np.ndarray) and id(part) not in owned]
+    memo: dict[int, object] = {id(part): part for part in data}
+    for model in models:
+        copied(model, memo)  # `deepcopy` then finds the copy there.
+    return deepcopy(shared, memo)
 
 
 def _leaves(value: object) -> Iterator[object]:
