@@ -78,6 +78,23 @@ def test_an_archive(tmp_path):
     assert load_data(path, "size", ignore=["kind"]).outputs == 2
 
 
+@pytest.mark.parametrize(
+    ("targets", "classes"),
+    [
+        (np.arange(90) % 30, 30),
+        (np.arange(90)[:, None] % 30, 30),
+        (np.eye(30)[np.arange(90) % 30], 30),
+        (1000 + 7 * np.arange(90), 0),
+    ],
+    ids=["indices", "a column of them", "one-hot", "prices"],
+)
+def test_what_an_archive_holds_as_classes(tmp_path, targets, classes):
+    np.savez(tmp_path / "data.npz", x=np.ones((90, 2)), y=targets)
+    data = load_data(tmp_path / "data.npz")
+    assert len(data.classes) == classes
+    assert data.targets.ravel().tolist() == (list(range(30)) * 3 if classes else targets.tolist())
+
+
 def test_whole_numbers_suit_the_model(tmp_path):
     np.savez(tmp_path / "data.npz", x=np.ones((3, 2), np.int32))
     assert load_data(tmp_path / "data.npz", model=nn.Embedding(2, 2)).inputs.dtype == torch.int64
@@ -148,6 +165,18 @@ def test_subfolders_are_classes(folder):
     assert load_data(folder / "dog").targets is None
 
 
+def test_a_linked_subfolder_is_a_class_too(folder):
+    (folder / "wolf").symlink_to(folder / "dog")
+    assert load_data(folder).targets.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_training_and_test_folders_are_no_classes(folder):
+    (folder / "cat").rename(folder / "Train")
+    (folder / "dog").rename(folder / "test")
+    with pytest.raises(InputError, match="split into Train, test"):
+        load_data(folder)
+
+
 def test_one_colour_image_makes_all_of_them_colour(folder):
     Image.new("RGB", (5, 4), (255, 0, 0)).save(folder / "dog" / "red.png")
     data = load_data(folder)
@@ -173,10 +202,10 @@ def test_a_stray_image_is_refused(folder, name, size, cause):
 
 
 def test_unknown_sources_are_refused(tmp_path):
-    (tmp_path / "book.xlsx").touch()
+    (tmp_path / "book.pdf").touch()
     for arguments, cause in [
         (["digit"], "digits, iris, spheres"),
-        ([tmp_path / "book.xlsx"], "Save it as .csv"),
+        ([tmp_path / "book.pdf"], "Save it as .csv"),
         (["iris", "petal"], "fixed columns"),
         (["iris", None, "ranking"], "Unknown task"),
     ]:

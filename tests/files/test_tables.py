@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -114,6 +115,35 @@ def test_parquet_cells_that_cannot_be_inputs_are_refused(tmp_path, column, cause
     duckdb.sql(f"select {column} x, range % 2 y from range(9)").write_parquet(str(tmp_path / "t.parquet"))
     with pytest.raises(InputError, match=cause):
         load_data(tmp_path / "t.parquet")
+
+
+def workbook(path, **sheets):
+    with xlsxwriter.Workbook(path) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for place, row in enumerate(rows):
+                sheet.write_row(place, 1, row)
+    return path
+
+
+def test_a_workbook_reads_the_same(tmp_path):
+    rows = [["Log, May"], [], HEADER, *([*map(float, row[:3]), *row[3:]] for row in ROWS)]
+    data = load_data(
+        workbook(tmp_path / "log.xlsx", cover=[["Sensors"], ["of lab B"]], log=rows, other=[[1, 2]])
+    )
+    assert torch.equal(data.inputs, INPUTS)
+    assert torch.equal(data.targets, TARGETS)
+    assert "log, was read" in data.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [([None, 2, "a"], "row 5, column 'x'.*empty"), (["1,5", "2,5", "a"], "text with a decimal comma")],
+)
+def test_workbook_cells_that_cannot_be_inputs_are_refused(tmp_path, row, cause):
+    rows = [[], ["x", "y", "z"], [1.234, 1, "a"], [2.345, 5, "b"], row]
+    with pytest.raises(InputError, match=cause):
+        load_data(workbook(tmp_path / "log.xlsx", log=rows))
 
 
 GOOD = "1.5,2,a\n2.5,3,b\n" * 3
@@ -258,3 +288,22 @@ def test_unlabelled_readings_get_the_models_class_names(read):
     labelled = read(TEXT)
     model = scaled(nn.Linear(6, 3), labelled)
     assert read(TEXT, "none", model=model).classes == STATES
+
+
+def test_a_users_model_numbers_named_classes_as_scikit_learn_does(read):
+    text = "x,y,kind\n" + "0.5,1,apple\n0.7,2,Zebra\n" * 2
+    data = read(text, model=nn.Linear(2, 2))
+    assert (data.classes, data.targets.tolist()) == (("Zebra", "apple"), [1, 0, 1, 0])
+    with pytest.raises(InputError, match="3 outputs and no names"):  # Which of them is missing?
+        read(text, model=nn.Linear(2, 3))
+
+
+def test_an_id_cannot_give_away_the_classes_of_a_sorted_table(read):
+    text = "Id,cycle,size,kind\n" + "".join(f"{row + 1},{row},0.5,{'ab'[row // 5]}\n" for row in range(10))
+    assert read(text).features == ("cycle", "size")
+    assert read(text, model=nn.Linear(3, 2)).features == ("Id", "cycle", "size")
+
+
+def test_an_empty_row_far_down_a_table_of_words_is_left_out(read):
+    text = "size,kind\n" + "big,a\nsmall,b\n" * 200
+    assert len(read(text + ",\nbig,a\n")) == 401

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 SUBJECT, FAILURES, RUNNING = "Data and model", "Failures", "Running"  # The panels of `--help`.
 
 _DATA = (
-    "digits, iris or spheres; a CSV, TSV, Parquet, .npz or IDX file; a folder of images; or lines of text."
+    "digits, iris or spheres; a CSV, Excel, Parquet, .npz or IDX file; a folder of images; or lines of text."
 )
 _TARGET = "The column to predict: by default the last. `none` if there is none."
 _TASK = "classification or regression; by default, as the target suggests."
@@ -162,7 +162,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     for name, parameter in signature(function).parameters.items():
         if is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
-            parameters += signature(parameter.annotation).parameters.values()
+            parameters += signature(groups[name]).parameters.values()
         else:
             parameters.append(parameter)
 

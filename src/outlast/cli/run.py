@@ -44,7 +44,7 @@ class Run:
         key = digest(line, _named_files(context), dataset, model, version("outlast"))
         self._origin = Origin(line, key, () if dataset is None else dataset.notes)
         self.folder = running.out or Path("outlast-results", f"{context.info_name}-{key[:10]}")
-        require_free(self.folder, key, writes)
+        require_free(self.folder, key, [*writes, "report.html", "summary.csv"])
         self.jobs = Jobs(
             running.workers, progress=True, folder=self.folder / "tasks", scheduler=running.scheduler
         )

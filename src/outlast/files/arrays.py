@@ -6,6 +6,7 @@ import re
 import struct
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,24 @@ def _dataset(
         values = Words.of(codes, spellings.tolist())
     elif answers.dtype.kind not in "biuf" or not np.isfinite(answers).all():
         raise InputError(f"Targets must be finite numbers or one label a row, which {what} is not.")
-    elif answers.dtype.kind != "f" and answers.ndim == 1 and expected.task is None:
-        expected = Expected("classification", expected.classes, expected.has_model)
+    elif expected.task != "regression" and _is_one_hot(answers):
+        values, expected = answers.argmax(1), replace(expected, task="classification")
+    elif expected.task is None and _are_indices(answers, expected):
+        expected = replace(expected, task="classification")
     targets, classes = as_targets(values, what, expected)
     return Dataset(data.inputs, targets, Schema(classes=classes), (*data.notes, describe(what, classes)))
+
+
+def _is_one_hot(answers: NDArray[Any]) -> bool:
+    if answers.ndim != 2 or answers.shape[1] < 2:
+        return False
+    return bool(((answers == 0) | (answers == 1)).all() and (answers.sum(1) == 1).all())
+
+
+def _are_indices(answers: NDArray[Any], expected: Expected) -> bool:
+    """Whether integers number a model's outputs, or else count from 0 or 1 with no gap, and repeat."""
+    if answers.dtype.kind == "f" or answers.size != len(answers):
+        return False
+    distinct = np.unique(answers).astype(np.int64)
+    is_gapless = distinct[0] in (0, 1) and distinct[-1] - distinct[0] < len(distinct)
+    return expected.has_model or bool(is_gapless and len(distinct) < len(answers))

@@ -14,11 +14,10 @@ from outlast.errors import InputError, listing, require_choice
 from outlast.files import arrays, hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.embedded import EMBEDDED
+from outlast.files.suffixes import TABLES
 from outlast.files.targets import Expected
 from outlast.files.words import plain_key
 from outlast.scores import TASKS
-
-_TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
 
 
 def load_data(
@@ -48,7 +47,7 @@ def load_data(
         data = _read(Path(source), target, ignore, model, expected)
     if data.targets is None and expected.classes:  # They name the model's answers.
         data = replace(data, schema=replace(data.schema, classes=expected.classes))
-    return data if model is None else _fitted_to(model, data)
+    return data if model is None else _fitted_to(model, data, expected)
 
 
 def _embedded(name: str, target: str | None, task: str | None, ignore: list[str]) -> Dataset:
@@ -77,14 +76,14 @@ def _read(
         raise InputError(f"There is no file or folder {path}. The embedded sets are: {listing(EMBEDDED)}.")
     if suffix == ".npz":
         return arrays.read_npz(path, target, ignore, expected)
-    is_text = suffix == ".txt" and model is not None and hub.origin(model) is not None
-    if suffix in (*_TABLES, ".txt") and not is_text and path.is_file():
+    is_text = suffix == ".txt" and hub.origin(model) is not None
+    if suffix in TABLES and not is_text and path.is_file():
         from outlast.files.tables import read_table
 
         return read_table(path, target, ignore, model, expected)
     if not (is_text or path.is_dir() or arrays.IDX_NAME.search(path.name)):
         raise InputError(
-            f"Cannot tell what {path} holds. Save it as .csv, .tsv, .parquet, .npz, .idx or .txt, "
+            f"Cannot tell what {path} holds. Save it as .csv, .tsv, .xlsx, .parquet, .npz, .idx or .txt, "
             "or name a folder of images."
         )
     if ignore:
@@ -95,10 +94,12 @@ def _read(
         raise InputError(f"{path} has no columns to take a target from.")
     from outlast.files.media import read_images, read_lines
 
-    return read_lines(path, model) if is_text else read_images(path, model, expected, labelled=not target)
+    if is_text:
+        return read_lines(path, hub.origin(model))
+    return read_images(path, model, expected, labelled=not target)
 
 
-def _fitted_to(model: nn.Module, data: Dataset) -> Dataset:
+def _fitted_to(model: nn.Module, data: Dataset, expected: Expected) -> Dataset:
     """The data in the model's number type, once the model has shown that it can answer it."""
     data = replace(data, inputs=calling.as_inputs(data.inputs, model))
     try:
@@ -120,6 +121,12 @@ def _fitted_to(model: nn.Module, data: Dataset) -> Dataset:
         raise InputError(
             f"The model gives {width} outputs a row, but the labels need {needed}. Numbers are taken as "
             "class indices, which count from 0. If they are values to predict, say so with --task regression."
+        )
+    are_placed_by_name = not expected.classes and not all(map(str.isdecimal, data.classes))
+    if are_placed_by_name and answers.ndim == 2 and len(data.classes) < width:
+        raise InputError(
+            f"The model has {width} outputs and no names for them, but the data has only the classes "
+            f"{listing(data.classes)}. Label the data with the outputs' numbers, counting from 0."
         )
     return data
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
@@ -26,9 +27,9 @@ def load(name: str) -> nn.Module:
     return cast(nn.Module, model)
 
 
-def origin(model: nn.Module) -> Any:
+def origin(model: nn.Module | None) -> Any:
     """The outermost Hugging Face model in a model, or None."""
-    return next((module for module in model.modules() if is_pretrained(module)), None)
+    return None if model is None else next(filter(is_pretrained, model.modules()), None)
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -78,13 +79,13 @@ def tokenized(lines: list[str], model: Any) -> tuple[dict[str, Tensor], tuple[st
     return dict(inputs), tuple(notes)
 
 
-def image_reader(model: Any) -> Callable[[Any], Tensor]:
+def image_reader(model: Any) -> Callable[[Any], NDArray[Any]]:
     """The function that resizes and normalises an image as a model expects."""
     with _transformers(f"the image processor of {model.name_or_path!r}") as transformers:
         processor = transformers.AutoImageProcessor.from_pretrained(
             model.name_or_path, trust_remote_code=False
         )
-    return lambda image: processor(image.convert("RGB"), return_tensors="pt")["pixel_values"][0]
+    return lambda image: processor(image.convert("RGB"), return_tensors="pt")["pixel_values"][0].numpy()
 
 
 def _model_class(transformers: Any, name: str) -> Any:

@@ -1,100 +1,118 @@
 """Folders of images and lines of text."""
 
+import glob
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from torch import Tensor, nn
+from torch import nn
 
-from outlast.errors import InputError
+from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words, read_utf8
 from outlast.jobs.memory import require_memory
 
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
 
 def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, labelled: bool) -> Dataset:
     """Every image under a folder. If they lie in subfolders, those are their classes."""
-    files = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
-    files = [path for path in files if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
-    suffixes = Image.registered_extensions()
-    images = [path for path in files if suffixes.get(path.suffix.lower()) in Image.OPEN]
-    if not images:
-        raise InputError(f"There are no images in {folder}.")
+    images, others = _find_images(folder)
     notes = []
-    if others := sorted(set(files) - set(images)):
+    if others:
         notes.append(f"{len(others):,} of the files, such as {others[0]}, are not images and were left out.")
     paths = [folder / path for path in images]
-    if model is not None and (origin := hub.origin(model)) is not None:
+    if (origin := hub.origin(model)) is not None:
         inputs = _stacked(paths, hub.image_reader(origin))
         notes.append("Images are prepared by the model's own image processor.")
     else:
-        in_colour = not all(_is_grey(_opened(path, load=False)) for path in paths)
-        inputs = _stacked(paths, lambda image: _pixels(image).expand(3 if in_colour else 1, -1, -1))
+        inputs = _stacked(paths, _pixels)
         notes.append(f"Images are read as {_size(inputs[0])} values from 0 to 1.")
 
     loose = [path for path in images if len(path.parts) == 1]
     if len(loose) == len(images) or not labelled:
-        return Dataset(inputs, notes=tuple(notes))
+        return Dataset(torch.from_numpy(inputs), notes=tuple(notes))
     if loose:
         raise InputError(
             f"{folder / loose[0]} has no class: the other images are in a subfolder for each class."
         )
     spellings, codes = np.unique([path.parts[0] for path in images], return_inverse=True)
+    if len(spellings) > 1 and _SPLITS.issuperset(map(str.lower, spellings)):
+        raise InputError(f"{folder} is split into {listing(spellings)}. Name one of those folders.")
     what = "each image's subfolder"
     targets, classes = as_targets(Words.of(codes, spellings.tolist()), what, expected)
-    return Dataset(inputs, targets, Schema(classes=classes), (*notes, describe(what, classes)))
+    notes.append(describe(what, classes))
+    return Dataset(torch.from_numpy(inputs), targets, Schema(classes=classes), tuple(notes))
 
 
-def read_lines(path: Path, model: nn.Module | None) -> Dataset:
+def read_lines(path: Path, model: Any) -> Dataset:
     """One input for each line that is not blank, from the tokenizer of a Hugging Face model."""
-    if model is None or (origin := hub.origin(model)) is None:
-        raise InputError(f"Lines of text need a Hugging Face model, whose tokenizer reads them: {path}.")
     lines = [line.strip() for line in read_utf8(path).decode().split("\n") if line.strip()]
     if not lines:
         raise InputError(f"There is no text in {path}.")
-    inputs, notes = hub.tokenized(lines, origin)
+    inputs, notes = hub.tokenized(lines, model)
     return Dataset(inputs, notes=notes)
 
 
-def _stacked(paths: Sequence[Path], read: Callable[[Image.Image], Tensor]) -> Tensor:
-    images = map(read, map(_opened, paths))
-    first = next(images)
-    require_memory(f"{len(paths):,} images of {_size(first)}", len(paths) * first.nbytes)
-    stack = first.new_empty(len(paths), *first.shape)
-    stack[0] = first
-    for row, image in enumerate(images, 1):
-        if image.shape != first.shape:
+def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The images under a folder, and the other files, relative to it."""
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    # Unlike `Path.rglob`, this follows links to folders, and passes over hidden files.
+    found = map(Path, glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
+    images: list[Path] = []
+    others: list[Path] = []
+    for path in sorted(found, key=lambda path: path.parts):
+        if "__MACOSX" not in path.parts and not (folder / path).is_dir():
+            (images if path.suffix.lower() in suffixes else others).append(path)
+    if not images:
+        raise InputError(f"There are no images in {folder}.")
+    return images, others
+
+
+def _stacked(paths: Sequence[Path], read: Callable[[Image.Image], NDArray[Any]]) -> NDArray[Any]:
+    """[images, channels, height, width]. Among colour images, a grey one fills every channel."""
+    stack = np.empty((len(paths), 0), np.float32)
+    for row, path in enumerate(paths):
+        image = read(_opened(path))
+        if row and image.shape[1:] != stack.shape[2:]:
             raise InputError(
-                f"{paths[row]} is {_size(image)}, but {paths[0]} is {_size(first)}. Give all images one size."
+                f"{path} is {_size(image)}, but {paths[0]} is {_size(stack[0])}. Give all images one size."
             )
+        if len(image) > stack.shape[1]:  # The first image, or the first in colour.
+            require_memory(f"{len(paths):,} images of {_size(image)}", len(paths) * image.nbytes)
+            before, stack = stack[:row], np.empty((len(paths), *image.shape), image.dtype)
+            if row:
+                stack[:row] = before
         stack[row] = image
     return stack
 
 
-def _opened(path: Path, *, load: bool = True) -> Image.Image:
+def _opened(path: Path) -> Image.Image:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image) if load else image
+            ImageOps.exif_transpose(image, in_place=True)  # It also loads the pixels.
+            return image
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {path}: {error}") from error
 
 
-def _is_grey(image: Image.Image) -> bool:
-    return Image.getmodebase(image.mode) == "L"
-
-
-def _pixels(image: Image.Image) -> Tensor:
+def _pixels(image: Image.Image) -> NDArray[np.float32]:
     """Channels first. Pillow's own conversion would clip 16-bit greys to 8 bits."""
     if image.mode.startswith(("I", "F")):
-        values = np.array(image, np.float32) / (1 if image.mode == "F" else 2**16 - 1)
+        brightest = 1 if image.mode == "F" else 2**16 - 1
     else:
-        values = np.array(image.convert("L" if _is_grey(image) else "RGB"), np.float32) / 255
-    return torch.from_numpy(np.atleast_3d(values)).permute(2, 0, 1)
+        brightest, mode = 255, "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+    values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
+    values /= brightest
+    return values
 
 
-def _size(image: Tensor) -> str:
+def _size(image: NDArray[Any]) -> str:
     return "×".join(map(str, image.shape))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outlast.errors import InputError, listing
+from outlast.files.numbers import is_number
 from outlast.files.words import Words, plain_key
 
 # Whole numbers are taken for classes if there are at most this many different ones.
@@ -35,7 +36,8 @@ def as_targets(values: Words | NDArray[Any], what: str, expected: Expected) -> t
         return torch.from_numpy(values.astype(np.float32).reshape(len(values), -1)), ()
     if values.size != len(values):
         raise InputError(f"Classification needs one label a row, but {what} has the shape {values.shape}.")
-    numbers, codes = np.unique(values.ravel(), return_inverse=True)
+    numbers = np.unique(values)
+    codes = np.searchsorted(numbers, values.ravel())
     names = tuple(np.format_float_positional(number, trim="-") for number in numbers.astype(float))
     return _classes(Words(codes, names), what, expected)
 
@@ -68,6 +70,9 @@ def _classes(labels: Words, what: str, expected: Expected) -> tuple[Tensor, tupl
             f"The model does not know the class {strangers[0]!r} in {what}. "
             f"It knows: {listing(expected.classes)}."
         )
+    elif expected.has_model and not all(map(is_number, labels.names)):
+        classes = tuple(sorted(labels.names))  # Capitals first, as scikit-learn and torchvision number them.
+        places = np.searchsorted(classes, labels.names).tolist()
     else:
         places, classes = list(range(len(labels.names))), labels.names
     if len(classes) < 2 and not expected.has_model:

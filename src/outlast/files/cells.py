@@ -1,0 +1,114 @@
+"""One column of a table, as numbers or as words. A cell that cannot be used is refused by row and column."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from outlast.errors import InputError
+from outlast.files.numbers import GAPS, as_number
+from outlast.files.words import Words
+
+MOST_CATEGORIES = 1000
+_LARGEST = float(np.finfo(np.float32).max)
+_ADVICE = "Fill it in, delete the row, or leave the column out with --ignore"
+
+
+class Cells:
+    """A column's cells, indexed by row number. Without a `decimal` mark, text is never a number."""
+
+    def __init__(self, series: "pd.Series[Any]", name: str, path: Path, decimal: str | None) -> None:
+        self.name = name
+        self._series = series
+        self._path = path
+        self._decimal = decimal
+
+    def values(self, *, may_mix: bool = False) -> Words | NDArray[np.float64]:
+        """Numbers if over a quarter of the cells are (or all, where they `may_mix`), and otherwise words."""
+        numbers = self._parsed_numbers if self._is_numeric else self._written_numbers(may_mix=may_mix)
+        if numbers is None:
+            return self.words()
+        if not max(numbers.max(), -numbers.min()) <= _LARGEST:
+            self.require(self._series.notna().to_numpy(), f"is empty. {_ADVICE}")
+            self.require(np.abs(numbers) <= _LARGEST, "is not a finite 32-bit number")
+        return numbers
+
+    def words(self) -> Words:
+        """The cells as names."""
+        first = self._series.iloc[0]
+        if not isinstance(first, str | int | float | np.bool_ | np.number) and pd.isna(first) is not True:
+            self.refuse("is neither a number nor text. Leave the column out with --ignore")
+        words = Words.of(*self._distinct)
+        if "" in words.names:
+            self.require(words.codes != words.names.index(""), f"is empty. {_ADVICE}")
+        return words
+
+    def texts(self) -> list[str]:
+        """The cells as they are written."""
+        codes, spellings = self._distinct
+        return [spellings[code].strip() for code in codes]
+
+    def counts_rows(self) -> bool:
+        """Whether each cell is one more than the cell above."""
+        if not self._is_numeric or len(numbers := self._parsed_numbers) < 3:
+            return False
+        return bool(numbers[1] - numbers[0] == 1 and (np.diff(numbers) == 1).all())
+
+    def identifies_rows(self) -> bool:
+        """Whether the cells are whole numbers that never repeat."""
+        return self._is_numeric and bool((self._parsed_numbers % 1 == 0).all()) and self._series.is_unique
+
+    def require_categories(self, words: Words) -> None:
+        """Refuse text that hardly repeats: names, dates, or numbers with units."""
+        if len(words.names) > min(MOST_CATEGORIES, max(5, len(words.codes) / 2)):
+            self.refuse(
+                f"is one of {len(words.names):,} different texts there, too many for categories. "
+                "Write them as plain numbers, or leave the column out with --ignore"
+            )
+
+    def require(self, is_fine: NDArray[np.bool_], fault: str) -> None:
+        """Refuse the first cell that is not fine."""
+        if not is_fine.all():
+            self.refuse(fault, int(is_fine.argmin()), others=int((~is_fine).sum()) - 1)
+
+    def refuse(self, fault: str, place: int = 0, others: int = 0) -> NoReturn:
+        """Say what is wrong with the cell at this place."""
+        cell, row = self._series.iloc[place], self._series.index[place]
+        shown = "the cell" if pd.isna(cell) is True else repr(str(cell)[:60])
+        more = f" (and {others:,} more)" if others else ""
+        raise InputError(f"{self._path}, row {row}{more}, column {self.name!r}: {shown} {fault}.")
+
+    @property
+    def _is_numeric(self) -> bool:
+        return self._series.dtype.kind in "iuf"
+
+    @cached_property
+    def _parsed_numbers(self) -> NDArray[np.float64]:
+        return self._series.to_numpy(np.float64)
+
+    @cached_property
+    def _distinct(self) -> tuple[NDArray[np.intp], list[str]]:
+        """Each row's place among the different cells, and those as text."""
+        codes, cells = pd.factorize(self._series.array)
+        self.require(codes >= 0, f"is empty. {_ADVICE}")
+        return codes, [str(cell) for cell in cells]
+
+    def _written_numbers(self, *, may_mix: bool) -> NDArray[np.float64] | None:
+        if self._decimal is None:
+            return None
+        codes, spellings = self._distinct
+        distinct = np.array([as_number(cell, self._decimal) for cell in spellings], float)
+        if np.isnan(distinct).all():
+            return None
+        numbers = distinct[codes]
+        is_number = ~np.isnan(numbers)
+        is_gap = np.array([bool(GAPS.fullmatch(cell.strip())) for cell in spellings])[codes]
+        if is_number.sum() * 4 <= (~is_gap).sum() or (may_mix and not (is_number | is_gap).all()):
+            return None
+        self.require(is_number | ~is_gap, f"stands for a missing value. {_ADVICE}")
+        mark = "point" if self._decimal == "." else "comma"
+        self.require(is_number, f"is not a number with a decimal {mark}, as others in that column are")
+        return numbers

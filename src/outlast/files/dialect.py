@@ -1,0 +1,176 @@
+"""How a table is written as text, judging by its first rows.
+
+The separator is judged by the numbers that it yields. General sniffers count fields instead, and so split
+`1,5;2,5` at its commas.
+"""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from outlast.errors import InputError
+from outlast.files.numbers import GAPS, as_number, is_number
+from outlast.files.words import plain_key, tidy
+
+Rows: TypeAlias = list[list[str]]
+
+SAMPLED_ROWS = 200
+_SAMPLED_BYTES = 200_000
+_TWO_POINTS = re.compile(r"\.[^.\n]*+\.")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The data starts after `start` rows. A column that has no name has "" among the `names`."""
+
+    separator: str
+    decimal: str
+    start: int
+    names: list[str]
+    is_named: bool
+    notes: tuple[str, ...]
+
+
+def find_dialect(data: bytes, path: Path, target: str | None, separators: str) -> Dialect:
+    """The dialect of a file's UTF-8 `data`. A row that holds the name `target` is known to be the header."""
+    sample = data[: data.find(b"\n", _SAMPLED_BYTES) + 1 or None]
+    lines = [line.decode() for line in itertools.islice(io.BytesIO(sample), SAMPLED_ROWS)]
+    separator, rows = _split(lines, separators)
+    if not any(map(any, rows)):
+        raise InputError(f"There is no table in {path}.")
+    first, is_named = _top(rows, target, path)
+    decimal = _decimal(rows, first + is_named, separator, path)
+    names = [tidy(name) for name in rows[first]] if is_named else []
+    names += [""] * (max(map(len, rows[first:])) - len(names))
+
+    notes = [] if is_named else ["The table has no header, so its columns are called 1, 2 and so on."]
+    if any(map(any, rows[:first])):
+        notes.append(f"The table begins in row {first + 1}; the text above it was left out.")
+    if decimal == ",":
+        notes.append("Numbers are read with a decimal comma.")
+    return Dialect(separator, decimal, first + is_named, names, is_named, tuple(notes))
+
+
+def _split(lines: list[str], separators: str) -> tuple[str, Rows]:
+    """The separator that fits best, and the rows that it gives. A tie goes to the first."""
+    text = "".join(lines)
+    tries = {separator: _rows(lines, separator) for separator in separators if separator in text}
+    splitting = [separator for separator, rows in tries.items() if _share_split(rows) > 0.5]
+    if len(splitting) > 1:
+        best = max(splitting, key=lambda separator: _merit(tries[separator]))
+    elif splitting:
+        best = splitting[0]
+    else:  # One column, then, which the best separator leaves whole.
+        tries = {separator: _rows(lines, separator) for separator in separators}
+        best = min(separators, key=lambda separator: (not tries[separator], _share_split(tries[separator])))
+    return best, tries[best]
+
+
+def _rows(lines: list[str], separator: str) -> Rows:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        return [list(map(str.strip, row)) for row in reader]
+    except csv.Error:  # One endless field: not this separator.
+        return []
+
+
+def _share_split(rows: Rows) -> float:
+    are_split = [len(row) > 1 for row in rows if any(row)]
+    return sum(are_split) / max(len(are_split), 1)
+
+
+def _merit(rows: Rows) -> tuple[int, float]:
+    """The numbers in the last rows or, if there are none, how evenly the rows are split."""
+    rows = [row for row in rows if any(row)]
+    numbers = sum(is_number(cell) for row in rows[-20:] for cell in row)
+    return numbers, 1 if numbers else _usual_width(rows)[1]
+
+
+def _filled(row: list[str]) -> int:
+    return len(row) - row.count("")
+
+
+def _usual_width(rows: Rows) -> tuple[int, float]:
+    """The commonest number of filled cells in a row, and the share of rows that have it."""
+    widths = Counter(filter(None, map(_filled, rows)))
+    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    return width, widths[width] / max(1, widths.total())
+
+
+def _top(rows: Rows, target: str | None, path: Path) -> tuple[int, bool]:
+    """The table's first row, below any title, and whether that row is a header."""
+    width, _ = _usual_width(rows)
+    first = next(place for place, row in enumerate(rows) if _filled(row) >= width)
+    if _is_header(rows, first, target, path):
+        return first, True
+    # Just above the first full row may lie rows with gaps, or a header that leaves a column unnamed.
+    while first and _filled(rows[first - 1]) >= width / 2 and len(rows[first - 1]) >= max(2, width - 1):
+        first -= 1
+        if _is_header(rows, first, target, path):
+            return first, True
+    return first, False
+
+
+def _is_header(rows: Rows, place: int, target: str | None, path: Path) -> bool:
+    row, below = rows[place], [row for row in rows[place + 1 :] if any(row)]
+    if all(map(_is_word, row)) or _counts_columns(row) or _names_target(row, target):
+        return True
+    over_numbers, over_words = [], []
+    for name, *cells in itertools.zip_longest(row, *below[:50], fillvalue=""):
+        if sum(map(is_number, cells)) > _filled(cells) / 2:
+            over_numbers.append(name)
+        elif name and any(cells):
+            over_words.append(name)
+    words = list(filter(_is_word, over_numbers))
+    if not over_numbers or len(words) > len(over_numbers) / 2:
+        return True
+    labels_repeat = len({other[-1] for other in below}) < len(below) / 2
+    is_new_label = row[-1] in over_words and not any(row[-1] in other for other in below)
+    if words or (labels_repeat and is_new_label):
+        raise InputError(
+            f"Cannot tell whether row {place + 1} of {path}, with {(words or row)[-1]!r} among numbers, is a "
+            "header or data. If it is a header, name the target with --target; if not, add one."
+        )
+    return False
+
+
+def _is_word(cell: str) -> bool:
+    return not is_number(cell) and not GAPS.fullmatch(cell)
+
+
+def _counts_columns(row: list[str]) -> bool:
+    """Whether this is the header 0, 1, 2 and so on, which pandas gives an array."""
+    return _filled(row) > 2 and list(filter(None, row)) == [str(number) for number in range(_filled(row))]
+
+
+def _names_target(row: list[str], target: str | None) -> bool:
+    if target is None or target == "none" or is_number(target):
+        return False
+    return plain_key(target) in map(plain_key, row)
+
+
+def _decimal(rows: Rows, start: int, separator: str, path: Path) -> str:
+    """The decimal mark that the numbers show. `1,234` alone shows nothing."""
+    cells = "\n".join(map("\n".join, rows))
+    if separator != ";" and "," not in cells and not _TWO_POINTS.search(cells):
+        return "."
+    votes: Counter[str] = Counter()
+    doubtful = None
+    for number, row in enumerate(rows[start:], start + 1):
+        for cell in (cell for cell in row if "," in cell or "." in cell):
+            by_point, by_comma = as_number(cell, "."), as_number(cell, ",")
+            if (by_point is None) != (by_comma is None):
+                votes["." if by_comma is None else ","] += 1
+            elif by_point is not None and ("," in cell or separator == ";"):
+                doubtful = doubtful or (number, cell)
+    if doubtful and not votes:
+        raise InputError(
+            f"Row {doubtful[0]} of {path} has {doubtful[1]!r}, whose mark may be for thousands or decimals, "
+            "and no other number shows which. Save numbers without thousands marks, or with four decimals."
+        )
+    return "," if votes[","] > votes["."] else "."
