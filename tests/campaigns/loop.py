@@ -5,7 +5,9 @@ import torch
 
 import outlast
 from outlast import calling
-from outlast.campaigns.population import Population, activations
+from outlast.campaigns.activations import activations
+from outlast.campaigns.population import Population
+from outlast.campaigns.subject import Subject
 from outlast.faults.kinds import as_fault
 
 SERIAL = outlast.Jobs(workers=1)
@@ -44,8 +46,9 @@ def assert_as_in_the_loop(model, x, schedule, route="graph", tie=1e-5, **options
 
 def some_faults(model, x, fault, on="parameters", count=40, seed=0):
     """Faults spread evenly over tensors, so that the small ones are struck too."""
-    groups = (
-        activations(model, x, (), ())[0] if on == "activations" else outlast.Wear(fault, on).groups(model)
-    )
+    if on == "activations":
+        groups, _ = activations(Subject.checked(model, x, None, "class", None))
+    else:
+        groups = outlast.Wear(fault, on).groups(model)
     population, rng = Population(as_fault(fault), groups), np.random.default_rng(seed)
     return population.draw(rng.integers(len(population.sizes), size=count), rng)

@@ -7,15 +7,8 @@ from campaigns.loop import SERIAL, assert_as_in_the_loop, faulty_outputs, some_f
 from torch import nn
 
 import outlast
-from outlast.calling import seeded
 
 HARMFUL = outlast.BitFlip([0, 22, 24, 25, 30, 31])
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    with seeded(0):
-        yield
 
 
 def text(padded):

@@ -9,16 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
-from outlast.calling import seeded
 from outlast.campaigns.graph import route
 
 HARMFUL = outlast.BitFlip([22, 24, 25, 30, 31])
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    with seeded(0):
-        yield
 
 
 def mlp(outputs=4):
@@ -85,7 +78,8 @@ def test_a_model_that_learns_as_it_runs_carries_no_fault_over_to_the_next():
     assert result.changed.any(1).tolist() == [True, False]
 
 
-def test_a_tiny_job_is_not_recorded():
+def test_a_tiny_job_is_not_recorded(monkeypatch):
+    monkeypatch.undo()
     model, x = mlp(), torch.randn(1, 6)
     assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL, count=10), route="plain, because the job")
 

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from outlast.campaigns.population import Population
+from outlast.campaigns.inquiry import Findings
 from outlast.errors import listing
-from outlast.faults.schedule import Schedule
 from outlast.report.result import Result
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import complement, difference
-from outlast.stats.strata import NEGLIGIBLE, Survey
+from outlast.stats.strata import NEGLIGIBLE, Goal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,38 +38,23 @@ class Assessment(Result):
     title = "Assessment"
 
     def __init__(
-        self,
-        population: Population,
-        survey: Survey,
-        pairs: int,
-        margin_met: bool,
-        worst: Schedule,
-        worst_sdc: NDArray[np.float64],
-        route: str,
-        skipped: Sequence[str],
-        settings: dict[str, Any],
+        self, findings: Findings, goal: Goal, spared: Sequence[str], settings: dict[str, Any]
     ) -> None:
-        self._population, self._survey, self._worst_sdc, self._skipped = (
-            population,
-            survey,
-            worst_sdc,
-            skipped,
-        )
-        self.pairs, self.margin_met, self.worst, self.route, self.settings = (
-            pairs,
-            margin_met,
-            worst,
-            route,
-            settings,
-        )
-        self.exact = survey.is_census
-        self.sdc, self.non_finite = survey.rate("sdc"), survey.rate("non_finite")
+        self._findings, self._spared, self.settings = findings, spared, settings
+        self.pairs = findings.pairs
+        self.route = findings.route
+        self.worst = findings.worst.faults
+        self.exact = findings.survey.is_census
+
+        rate = findings.survey.rate
+        self.sdc = rate("sdc")
         self.masked = complement(self.sdc)
-        self.accuracy_lost = (
-            difference(survey.rate("lost"), survey.rate("gained")) if settings["labels"] else None
-        )
-        self.any_input = survey.rate("any_input") if settings["any_input"] else None
-        self.without_effect, self.unused = survey.rate("without_effect"), survey.rate("unused")
+        self.non_finite = rate("non_finite")
+        self.accuracy_lost = difference(rate("lost"), rate("gained")) if settings["labels"] else None
+        self.any_input = rate("any_input") if findings.every_input else None
+        self.without_effect = rate("without_effect")
+        self.unused = rate("unused")
+        self.margin_met = self.exact or goal.is_met(self.sdc)
 
     @cached_property
     def by_layer(self) -> pd.DataFrame:
@@ -89,9 +72,7 @@ class Assessment(Result):
         return self._table(["layer", "bit"]).query("bit >= 0")
 
     def conclusion(self) -> str:
-        interval = (
-            "exactly" if self.exact else f"95% interval {_percent(self.sdc.low)} to {_percent(self.sdc.high)}"
-        )
+        interval = "exactly" if self.exact else f"95% interval {_span(self.sdc)}"
         text = (
             f"A single fault changes the prediction for {_percent(self.sdc.value)} of (fault, input) pairs "
             f"({interval}; {self.pairs:,} pairs run)."
@@ -115,11 +96,7 @@ class Assessment(Result):
 
     def overview(self) -> pd.DataFrame:
         rows = [
-            (
-                _NAMES[name],
-                _percent(rate.value),
-                "exact" if self.exact else f"{_percent(rate.low)} to {_percent(rate.high)}",
-            )
+            (_NAMES[name], _percent(rate.value), "exact" if self.exact else _span(rate))
             for name, rate in self._rates().items()
         ]
         return pd.DataFrame(rows, columns=["Outcome", "Rate", "95% interval"])
@@ -129,7 +106,7 @@ class Assessment(Result):
             "by_layer": self.by_layer,
             "by_bit": self.by_bit,
             "by_layer_and_bit": self.by_layer_and_bit,
-            "worst_faults": self.worst.to_frame().assign(sdc=self._worst_sdc),
+            "worst_faults": self.worst.to_frame().assign(sdc=self._findings.worst.harm),
         }
         return {name: table for name, table in tables.items() if len(table)}
 
@@ -145,7 +122,7 @@ class Assessment(Result):
         return figures
 
     def assumptions(self) -> list[str]:
-        settings, population = self.settings, self._population
+        settings, population = self.settings, self._findings.population
         sentences = [
             f"One fault strikes at a time: {settings['fault']}, equally likely in each of "
             f"{population.count:,} places among the {' and '.join(settings['on'])} of "
@@ -158,8 +135,8 @@ class Assessment(Result):
             "Both count as masked.",
             f"Route: {self.route}.",
         ]
-        spared = f"These layers put out no row for each input, and were spared: {listing(self._skipped)}."
-        return [*sentences, spared] if self._skipped else sentences
+        spared = f"These layers put out no row for each input, and were spared: {listing(self._spared)}."
+        return [*sentences, spared] if self._spared else sentences
 
     def to_dict(self) -> dict[str, Any]:
         rates = {
@@ -180,15 +157,20 @@ class Assessment(Result):
         return {name: rate for name in _NAMES if (rate := getattr(self, name)) is not None}
 
     def _table(self, keys: list[str]) -> pd.DataFrame:
-        population = self._population
+        population, survey = self._findings.population, self._findings.survey
         names = np.array([group.name for group in population.groups], dtype=object)
         strata = {"layer": names[population.owner], "bit": population.bit, "faults": population.sizes}
-        grouped = pd.DataFrame({**strata, "tried": self._survey.draws}).groupby(keys, sort=False)
-        table, groups = grouped[["faults", "tried"]].sum(), np.asarray(grouped.ngroup(), np.int64)
-        table["sdc"], table["low"], table["high"] = self._survey.rates("sdc", groups)
-        table["non_finite"] = self._survey.rates("non_finite", groups)[0]
+        grouped = pd.DataFrame({**strata, "tried": survey.draws}).groupby(keys, sort=False)
+        table = grouped[["faults", "tried"]].sum()
+        groups = np.asarray(grouped.ngroup(), np.int64)
+        table["sdc"], table["low"], table["high"] = survey.rates("sdc", groups)
+        table["non_finite"] = survey.rates("non_finite", groups)[0]
         caused = table["faults"] * table["sdc"]
         return table.assign(share=caused / (caused.sum() or 1))
+
+
+def _span(rate: Estimate) -> str:
+    return f"{_percent(rate.low)} to {_percent(rate.high)}"
 
 
 def _percent(share: float) -> str:

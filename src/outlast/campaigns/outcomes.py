@@ -4,16 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast import calling
 from outlast.calling import Inputs
 from outlast.errors import InputError, require_choice, require_positive
-from outlast.scores import finite_rows
+from outlast.scores import finite_rows, surely_finite
 
 CHANGED, NON_FINITE, LOST, GAINED, WITHOUT_EFFECT, UNUSED, RAN_PLAINLY = (1 << bit for bit in range(7))
+UNLABELLED = -100  # The class that PyTorch's losses ignore.
 
+Flags: TypeAlias = NDArray[np.uint8]
 Prediction: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 
 _MEANINGS = {
@@ -82,14 +86,7 @@ class Criterion:
             )
         reference = self._predicted(healthy)
         if labels is not None and self.tolerance is None and not callable(self.prediction):
-            classes = healthy.shape[_class_axis(healthy)] if self.picks_highest else 2
-            if (labels % 1).any() or (
-                healthy.is_floating_point() and not 0 <= labels.min() <= labels.max() < classes
-            ):
-                raise InputError(
-                    f"The model has {classes} classes, but the labels run from {labels.min():g} to "
-                    f"{labels.max():g}. For regression, give a tolerance."
-                )
+            self._require_classes(healthy, labels[labels != UNLABELLED])
         if labels is not None or callable(self.prediction):
             self.flags(healthy, reference, labels)
         return reference
@@ -103,9 +100,23 @@ class Criterion:
             flags += (was_right & ~is_right) * LOST + (is_right & ~was_right) * GAINED
         return flags.to(torch.uint8)
 
-    def is_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Whether each row's output is finite and fits its label."""
-        return self._right(self._predicted(outputs), labels) & _finite(outputs)
+    def count_right(self, outputs: Tensor, labels: Tensor) -> int:
+        """How many answers are finite and fit their labels. An answer is a class, or else a whole row."""
+        predicted = self._predicted(outputs)
+        if self.picks_highest:
+            right = (predicted == labels.reshape(predicted.shape)).reshape(len(outputs), -1)
+        else:
+            right = self._right(predicted, labels)
+        return int((right if surely_finite(outputs) else right[_finite(outputs)]).count_nonzero())
+
+    def _require_classes(self, healthy: Tensor, labels: Tensor) -> None:
+        classes = healthy.shape[_class_axis(healthy)] if self.picks_highest else 2
+        is_outside = (labels < 0) | (labels >= classes)
+        if (labels % 1).any() or (healthy.is_floating_point() and is_outside.any()):
+            raise InputError(
+                f"The model has {classes} classes, but the labels run from {labels.min():g} to "
+                f"{labels.max():g}. For regression, give a tolerance."
+            )
 
     def _predicted(self, outputs: Tensor) -> Tensor:
         if self.tolerance is not None or callable(self.prediction) or not outputs.is_floating_point():
@@ -118,7 +129,7 @@ class Criterion:
                 "The model has one output, so there is no highest-scoring class. Give a tolerance for "
                 'regression, or the prediction "logit" or "probability" for two classes.'
             )
-        return outputs.argmax(axis)
+        return outputs.max(axis).indices
 
     def _differ(self, reference: Tensor, predicted: Tensor) -> Tensor:
         if callable(self.prediction):
@@ -129,12 +140,9 @@ class Criterion:
                     f"got {differ.dtype} of shape {list(differ.shape)}."
                 )
             return differ
-        differ = (
-            predicted != reference
-            if self.tolerance is None
-            else (predicted - reference).abs() > self.tolerance
-        )
-        return differ.reshape(len(differ), -1).any(1)
+        if self.tolerance is None:
+            return _any_in_row(predicted != reference)
+        return _any_in_row((predicted - reference).abs() > self.tolerance)
 
     def _right(self, predicted: Tensor, labels: Tensor) -> Tensor:
         if callable(self.prediction) or labels.numel() != predicted.numel():
@@ -142,15 +150,22 @@ class Criterion:
                 f"Labels of shape {list(labels.shape[1:])} for each row do not fit these predictions. "
                 "Give a class for each prediction or, with a tolerance, a value for each output."
             )
-        return ~self._differ(labels.reshape(predicted.shape), predicted)
+        labels = labels.reshape(predicted.shape)
+        if self.tolerance is None:
+            labels = labels.where(labels != UNLABELLED, predicted)
+        return ~self._differ(labels, predicted)
 
 
 def _class_axis(outputs: Tensor) -> int:
-    return 1 if outputs.ndim > 3 else -1  # Images are segmented with their classes first.
+    """Where the scores of the classes lie: last, except in a segmented image."""
+    return 1 if outputs.ndim > 3 else -1
+
+
+def _any_in_row(marks: Tensor) -> Tensor:
+    return marks if marks.ndim == 1 else marks.flatten(1).any(1)
 
 
 def _finite(outputs: Tensor) -> Tensor:
-    rows = outputs.reshape(len(outputs), -1)
-    finite = rows.sum(1).isfinite()  # Only if all the terms are. The others may merely have overflowed.
-    doubtful = (~finite).nonzero()[:, 0]
-    return finite.index_put_((doubtful,), finite_rows(rows[doubtful])) if len(doubtful) else finite
+    if surely_finite(outputs):
+        return outputs.new_ones(len(outputs), dtype=torch.bool)
+    return finite_rows(outputs.reshape(len(outputs), -1))

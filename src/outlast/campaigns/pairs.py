@@ -1,4 +1,4 @@
-"""The (fault, row) pairs that strike one tensor."""
+"""The (fault, row) pairs that strike one tensor, and the faults that they carry."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outlast.faults.targets import Target
-from outlast.faults.words import as_words, corrupt
+from outlast.campaigns.twin import Twin
+from outlast.faults.outputs import OutputFaults
+from outlast.faults.records import Target
+from outlast.faults.words import as_words, corrupt, storage
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,14 @@ class Pairs:
 
     def where(self, chosen: Tensor) -> "Pairs":
         """Those for which `chosen` is true."""
-        if len(places := chosen.nonzero()[:, 0]) == len(self):
+        if chosen.count_nonzero() == len(self):
             return self
+        places = chosen.nonzero()[:, 0]
         return Pairs(*(column.index_select(0, places) for column in (self.ids, self.faults, self.rows)))
+
+    def of_faults(self, chosen: Tensor) -> "Pairs":
+        """Those whose fault is `chosen`."""
+        return self if chosen.all() else self.where(chosen.index_select(0, self.faults))
 
     def parts(self, numbers: int) -> Iterator["Pairs"]:
         """Slices that stay in the cache, for work that holds so many `numbers` for each pair."""
@@ -40,25 +47,31 @@ class Pairs:
     def by_fault(self) -> Iterator[tuple[int, "Pairs"]]:
         """The pairs of each fault. They must be in order of fault."""
         faults, counts = self.faults.unique_consecutive(return_counts=True)
-        stops = counts.cumsum(0).tolist()
-        for fault, start, stop in zip(faults.tolist(), [0, *stops], stops, strict=False):
-            yield fault, self[start:stop]
+        columns = (column.split(counts.tolist()) for column in (self.ids, self.faults, self.rows))
+        return zip(faults.tolist(), map(Pairs, *columns), strict=True)
 
 
 class WeightFlaws:
-    """What each of a target's faults, alone, makes of a `stored` weight: element `index` becomes `values`."""
+    """What each of a target's faults, alone, makes of a weight: element `index` becomes `values`."""
 
-    def __init__(self, stored: Tensor, target: Target) -> None:
-        self.stored, self._index = stored, target.hits["index"].copy()
-        self.index = torch.from_numpy(self._index).to(stored.device)
-        self._healthy = stored.take(self.index)
+    def __init__(self, twin: Twin, target: Target) -> None:
+        self.name, self._twin = target.name, twin
+        self.index = torch.tensor(target.hits["index"], device=self.stored.device)
+        self._healthy = self.stored.take(self.index)
         self.values = corrupt(self._healthy, target.hits)
-        self.without_effect = as_words(self.values) == as_words(self._healthy)
+        self.has_effect = as_words(self.values) != as_words(self._healthy)
+
+    @property
+    def stored(self) -> Tensor:
+        """The weight's numbers, to be read."""
+        stored = storage(self._twin.state[self.name])
+        assert stored is not None
+        return stored
 
     @contextmanager
     def in_force(self, fault: int) -> Iterator[None]:
         """One fault is in the weight for the length of a `with` block."""
-        cell = self.stored[self._places[fault]]
+        cell = self._writable[np.unravel_index(int(self.index[fault]), self._writable.shape)]
         cell.copy_(self.values[fault])
         try:
             yield
@@ -66,9 +79,29 @@ class WeightFlaws:
             cell.copy_(self._healthy[fault])
 
     @cached_property
-    def _places(self) -> list[tuple[int, ...]]:
-        axes = np.unravel_index(self._index, self.stored.shape) if self.stored.ndim else ()
-        return list(zip(*(axis.tolist() for axis in axes), strict=True)) or [()] * len(self._index)
+    def _writable(self) -> Tensor:
+        self._twin.own(self.name)
+        return self.stored
+
+
+@dataclass(frozen=True)
+class Volley:
+    """The pairs that strike one target, with the `flaws` if that is a weight."""
+
+    target: Target
+    flaws: WeightFlaws | None
+    pairs: Pairs
+
+
+@contextmanager
+def hooked(faults: OutputFaults) -> Iterator[None]:
+    """All the faults act on their module's output for the length of a `with` block."""
+    faults.advance(np.inf)
+    with (
+        faults.source.register_forward_hook(faults.after_source),
+        faults.outlet.register_forward_hook(faults.after_outlet),
+    ):
+        yield
 
 
 def slices(count: int, most: int) -> Iterator[slice]:

@@ -1,62 +1,83 @@
 """The route that works for every model: put one fault in, run all of it, take the fault out."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from outlast import calling
-from outlast.campaigns.pairs import Pairs, WeightFlaws
-from outlast.campaigns.subject import Buffers, Subject
-from outlast.faults.damage import Damage
-from outlast.faults.records import harmless_hits
-from outlast.faults.targets import Target
+from outlast.campaigns.outcomes import UNUSED
+from outlast.campaigns.pairs import Volley, hooked
+from outlast.campaigns.subject import Subject
+from outlast.campaigns.twin import Twin
+from outlast.errors import InputError
+from outlast.faults.outputs import OutputFaults
 
-_RANDOM = torch.Generator().manual_seed(0).get_state()
+# Small outputs are judged many faults at a time, or judging would cost more than running.
+_NUMBERS_JUDGED_AT_ONCE = 2**16
+
+
+class _Healthy(NamedTuple):
+    outputs: Tensor
+    reference: Tensor
 
 
 class Plain:
-    """Judges each batch against the healthy model on that same batch, so its rows may affect one another."""
+    """Judges each batch against the healthy model on that same batch, so its rows may affect one another.
 
-    def __init__(self, block: Subject, buffers: Buffers) -> None:
-        self._block, self._buffers = block, buffers
-        self._references: dict[bytes, Tensor] = {}
+    If they are known not to, the healthy `outputs` on the whole block can be given.
+    """
 
-    def run(self, target: Target, flaws: WeightFlaws | None, pairs: Pairs) -> Tensor:
+    def __init__(self, twin: Twin, block: Subject, outputs: Tensor | None = None) -> None:
+        self._twin, self._block, self._outputs = twin, block, outputs
+        self._known: dict[bytes, _Healthy] = {}
+
+    def run(self, volley: Volley) -> Tensor:
         """The flags of pairs on the block's rows."""
-        flags, waiting, size = [], [], 0
-        for fault, own in pairs.by_fault():
-            key = own.rows.cpu().numpy().tobytes()
-            if key not in self._references:
-                self._references[key] = self._block.reference(self._call(own.rows), own.rows)
-            with self._damage(target, fault) if flaws is None else flaws.in_force(fault):
-                waiting.append((self._call(own.rows).clone(), self._references[key], own.rows))
-            size += waiting[-1][0].numel()
-            # Small outputs are judged many faults at a time, or judging would cost more than running.
-            if size > 2**16 or own.ids[-1] == pairs.ids[-1]:
-                flags.append(self._block.flags(*map(torch.cat, zip(*waiting, strict=True))))
-                waiting, size = [], 0
-        return torch.cat(flags)
+        judged, waiting, is_used = [], [], False
+        for fault, own in volley.pairs.by_fault():
+            healthy = self._healthy(own.rows)
+            outputs, was_used = self._under(volley, fault, own.rows, healthy.outputs)
+            is_used |= was_used
+            waiting.append((outputs, healthy.reference, own.rows))
+            if len(waiting) * outputs.numel() > _NUMBERS_JUDGED_AT_ONCE:
+                judged.append(self._judge(waiting))
+                waiting = []
+        flags = torch.cat([*judged, self._judge(waiting)] if waiting else judged)
+        # Rows other than those that were watched may take another path, so a change proves a use.
+        return flags if is_used or flags.any() else flags | UNUSED
 
-    def unused(self, targets: Sequence[Target]) -> list[Target]:
-        """The targets in layers that do not run."""
-        if isinstance(self._block.model, torch.jit.ScriptModule):  # What that reads cannot be seen.
-            return []
-        with Damage(self._block.model, [replace(t, hits=harmless_hits(1)) for t in targets]) as probed:
-            audit = probed.audit(calling.take(self._block.inputs, slice(2)))
-        self._buffers.restore()
-        return [target for target in targets if audit["unused"][target.name]]
+    def _judge(self, batches: list[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+        return self._block.flags(*map(torch.cat, zip(*batches, strict=True)))
 
-    def _call(self, rows: Tensor) -> Tensor:
-        torch.set_rng_state(_RANDOM)  # A model that draws random numbers draws the same ones each time.
-        # The rows are copied, since the model may write to them.
-        output = self._block.answer(calling.each(lambda part: part.index_select(0, rows), self._block.inputs))
-        self._buffers.restore()
-        return output
+    def _healthy(self, rows: Tensor) -> _Healthy:
+        key = rows.cpu().numpy().tobytes()
+        if key not in self._known:
+            outputs = self._answer(rows) if self._outputs is None else self._outputs[rows]
+            self._known[key] = _Healthy(outputs, self._block.reference(outputs, rows))
+        return self._known[key]
 
-    def _damage(self, target: Target, fault: int) -> AbstractContextManager[object]:
-        hits = target.hits[[fault]]
-        hits["time"] = 0
-        return Damage(self._block.model, [replace(target, hits=hits)])
+    def _under(self, volley: Volley, fault: int, rows: Tensor, healthy: Tensor) -> tuple[Tensor, bool]:
+        """The outputs under one fault, and whether the model was seen to use what it struck."""
+        target = volley.target
+        if volley.flaws:
+            with volley.flaws.in_force(fault):  # Cloned, since the output may be a view of the weight.
+                return self._faulty(rows, healthy).clone(), self._twin.reads(target.name)
+        faults = OutputFaults(self._twin.model, replace(target, hits=target.hits[[fault]]))
+        with hooked(faults):
+            return self._faulty(rows, healthy), faults.calls > 0
+
+    def _faulty(self, rows: Tensor, healthy: Tensor) -> Tensor:
+        """The outputs. A row on which the fault makes the model raise an error gets no usable answer."""
+        try:
+            return self._answer(rows)
+        except (InputError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            if len(rows) > 1:
+                return torch.cat(list(map(self._faulty, rows.split(1), healthy.split(1))))
+            return healthy * torch.nan if healthy.is_floating_point() else ~healthy
+
+    def _answer(self, rows: Tensor) -> Tensor:
+        return self._twin.answer(calling.each(lambda part: part.index_select(0, rows), self._block.inputs))

@@ -1,25 +1,14 @@
 """Every single fault that a model can suffer, in strata of one tensor and one bit."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
-from outlast import calling
-from outlast.calling import Inputs
-from outlast.errors import InputError, listing
 from outlast.faults.components import Group
-from outlast.faults.components import fits as fits
 from outlast.faults.kinds import Fault
 from outlast.faults.records import SITES, blank_failures
 from outlast.faults.schedule import Schedule
-from outlast.faults.words import width
 from outlast.stats.strata import Integers, Survey
 
 
@@ -36,7 +25,7 @@ class Population:
         self.owner, self.bit, self.sizes, self._widths = np.array(strata).T
         self.count = int(self.sizes.sum())
 
-    @property
+    @cached_property
     def is_random(self) -> bool:
         """Whether a fault draws values of its own, so that there is no one list of all faults."""
         failures = blank_failures(4096)
@@ -64,59 +53,3 @@ class Population:
         failures["site"] = np.array([SITES.index(group.site) for group in self.groups])[failures["tensor"]]
         self.fault.draw(failures, rng)
         return Schedule(failures, [group.name for group in self.groups])
-
-
-def activations(
-    model: nn.Module, inputs: Inputs, match: Sequence[str], exclude: Sequence[str]
-) -> tuple[list[Group], list[str]]:
-    """The outputs of the layers that hold weights, or of any that `match`; and the layers out of reach."""
-    modules = {
-        name: module
-        for name, module in model.named_modules()
-        if "parametrizations" not in name.split(".")
-        and (_holds_weights(module) or (match and not any(module.children())))
-    }
-    for pattern in (*match, *exclude):
-        if not fits(modules, [pattern]):
-            raise InputError(f"The pattern {pattern!r} fits no layer. These could match: {listing(modules)}.")
-    chosen = [name for name in modules if (not match or fits([name], match)) and not fits([name], exclude)]
-    calls = [_outputs(model, inputs, chosen, rows) for rows in (2, 3)]
-    groups, skipped = [], []
-    for name in calls[0]:
-        found = [(rows, output) for rows, seen in zip((2, 3), calls, strict=True) for output in seen[name]]
-        if all(
-            out is not None and out.is_floating_point() and out.shape[:1] == (rows,) for rows, out in found
-        ):
-            outputs = [output for _, output in found if output is not None]
-            groups.append(
-                Group(name, "activation", min(o.shape[1:].numel() for o in outputs), width(outputs[0]))
-            )
-        else:
-            skipped.append(name)
-    if not groups:
-        raise InputError(
-            f"None of these layers puts out floats with a row for each input: {listing(chosen)}."
-        )
-    return groups, skipped
-
-
-def _holds_weights(module: nn.Module) -> bool:
-    return parametrize.is_parametrized(module) or next(module.parameters(recurse=False), None) is not None
-
-
-def _outputs(
-    model: nn.Module, inputs: Inputs, names: Sequence[str], rows: int
-) -> dict[str, list[Tensor | None]]:
-    """The shape and type of what each module puts out at each call, as tensors without data."""
-    seen: dict[str, list[Tensor | None]] = defaultdict(list)
-
-    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        first = output[0] if type(output) in (tuple, list) else output
-        is_usable = isinstance(first, Tensor) and not first.is_nested
-        seen[name].append(torch.empty_like(first, device="meta") if is_usable else None)
-
-    with ExitStack() as hooks, calling.seeded(0):
-        for name in names:
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note, name)))
-        calling.predict(model, calling.take(inputs, torch.arange(rows) % calling.count(inputs)))
-    return seen

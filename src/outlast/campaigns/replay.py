@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from outlast.campaigns import outcomes
-from outlast.campaigns.campaign import MEMORY, Campaign, start
+from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.outcomes import Prediction
 from outlast.campaigns.subject import Subject
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
-from outlast.jobs.jobs import Jobs, Pool
+from outlast.jobs.jobs import Jobs
 from outlast.jobs.memory import require_memory
 
 
@@ -24,7 +24,7 @@ class Replay:
 
     schedule: Schedule
     route: str
-    _flags: NDArray[np.uint8]
+    _flags: outcomes.Flags
     _labelled: bool
 
     @property
@@ -47,7 +47,7 @@ class Replay:
         if self._labelled:
             columns["accuracy_lost"] = self._has(outcomes.LOST).mean(1) - self._has(outcomes.GAINED).mean(1)
         columns["without_effect"] = self._has(outcomes.WITHOUT_EFFECT)[:, 0]
-        columns["unused"] = self._has(outcomes.UNUSED)[:, 0]
+        columns["unused"] = self._has(outcomes.UNUSED).all(1)
         return self.schedule.to_frame().assign(**columns)
 
     def __repr__(self) -> str:
@@ -86,24 +86,9 @@ def replay(
     [[True, False], [False, False]]
     """
     subject = Subject.checked(model, x, labels, prediction, tolerance)
-    sites, count = [(target.site, target.name) for target in locate(model, schedule)], len(subject)
-    require_memory(f"the outcomes of {len(schedule):,} faults on {count:,} inputs", 3 * len(schedule) * count)
-    with start(subject, sites, len(schedule) * count, memory, jobs) as pool:
-        flags = crossed(pool, schedule, np.arange(count), "Replaying")
-        route = pool.state.route(bool((flags & outcomes.RAN_PLAINLY).any()))
-    return Replay(schedule, route, flags, subject.labels is not None)
-
-
-def crossed(
-    pool: Pool[Campaign], schedule: Schedule, rows: NDArray[np.int64], label: str
-) -> NDArray[np.uint8]:
-    """The flags of every fault on each of these rows, which are sorted."""
-    order = np.argsort(schedule.failures["tensor"], kind="stable")  # A task then visits few layers.
-    tasks = pool.state.crossed_tasks(schedule[order], rows)
-    flags, done = np.empty((len(schedule), len(rows)), np.uint8), 0
-    for task, result in zip(tasks, pool.map(Campaign.run, tasks, label), strict=True):
-        faults = order[done % len(order) :][: len(task.schedule)]
-        first = np.searchsorted(rows, task.rows[0])
-        flags[faults, first : first + len(task.rows)] = result["flags"]
-        done += len(faults)
-    return flags
+    sites = [(target.site, target.name) for target in locate(model, schedule)]
+    faults, rows = len(schedule), len(subject)
+    require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 3 * faults * rows)
+    with start(subject, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
+        flags = campaign.crossed(schedule, np.arange(rows), "Replaying")
+    return Replay(schedule, campaign.route, flags, subject.labels is not None)

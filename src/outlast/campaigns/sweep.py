@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from outlast import calling
 from outlast.campaigns.curve import Sweep
-from outlast.campaigns.outcomes import CHANGED, Prediction
-from outlast.campaigns.subject import Buffers, Subject, require_timeless
+from outlast.campaigns.marking import Marker
+from outlast.campaigns.outcomes import Prediction
+from outlast.campaigns.subject import Subject, require_timeless
+from outlast.campaigns.twin import Twin, evaluating
 from outlast.errors import require_between, require_count
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
-from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.jobs.memory import require_memory
-from outlast.scores import WORST_R2, Scorer
+from outlast.products import fast_products
+from outlast.stats.rates import Floats
 
 # A failure's row in a schedule, its hit, and what restores it.
 _FAILURE_BYTES = 256
@@ -67,28 +67,29 @@ def sweep(
     needed = int(grid[-1] * components) * _FAILURE_BYTES
     require_memory(f"a rate of {grid[-1]:g} in {components:,} components", needed)
 
-    with (jobs or Jobs()).start(_Device, _Plan(subject, wear), {}, needed) as pool:
+    with (jobs or Jobs()).start(_Device, (subject, wear), {}, needed, copy=False) as pool:
         device = pool.state
         if rates is None:
-            (trial,) = pool.map(_Device.run, [(seed, runs, grid * components)], "Finding the range")
+            (trial,) = pool.map(_Device.run, [_Run(seed, runs, grid * components)], "Finding the range")
             grid = grid[: _telling(trial["scores"], device.healthy)]
-        results = pool.map(_Device.run, [(seed, run, grid * components) for run in range(runs)], "Sweeping")
+        tasks = [_Run(seed, number, grid * components) for number in range(runs)]
+        results = pool.map(_Device.run, tasks, "Sweeping")
     settings = {
         "fault": repr(wear.fault),
         **{name: getattr(wear, name) for name in ("on", "match", "exclude")},
         "rate": "bit error rate" if by_bit else "failed fraction",
         "components": components,
         "inputs": len(subject),
-        "score": device.name,
+        "score": device.marker.name,
         "changed_if": str(subject.criterion),
         "runs": runs,
         "seed": seed,
     }
     scores = np.stack([result["scores"] for result in results])
-    return Sweep(grid, scores, device.healthy, WORST_R2 if device.name == "R²" else 0, settings)
+    return Sweep(grid, scores, device.healthy, device.marker.lowest, settings)
 
 
-def _usual_rates(components: int, by_bit: bool) -> np.ndarray:
+def _usual_rates(components: int, by_bit: bool) -> Floats:
     """Steps of 1, 2, 5, from about one fault to where any unprotected model has failed."""
     steps = np.array([float(f"{digit}e{power}") for power in range(-13, 1) for digit in (1, 2, 5)])
     if by_bit:
@@ -98,57 +99,48 @@ def _usual_rates(components: int, by_bit: bool) -> np.ndarray:
     )
 
 
-def _telling(scores: np.ndarray, healthy: float) -> int:
+def _telling(scores: Floats, healthy: float) -> int:
     """How many rates are worth trying, given one device's scores: up to two past where it has hit bottom."""
     above_bottom = np.flatnonzero(scores > scores.min() + 0.02)
     return int(above_bottom.max(initial=0)) + 4 if scores.min() < healthy / 2 else len(scores)
 
 
 @dataclass(frozen=True)
-class _Plan:
-    subject: Subject
-    wear: Wear
+class _Run:
+    """One simulated device, and the failures `expected` at each rate."""
+
+    seed: int
+    number: int
+    expected: Floats
 
 
 class _Device:
-    """A private copy of the model, and how to score it."""
+    """A twin of the model, and how to score it."""
 
-    def __init__(self, plan: _Plan) -> None:
-        self._wear, self._subject, self._model = plan.wear, plan.subject, plan.subject.model.eval()
-        self._groups, self._buffers = plan.wear.groups(self._model), Buffers(self._model)
-        outputs, labels, criterion = self._outputs(), plan.subject.labels, plan.subject.criterion
-        self._scorer = Scorer(labels, outputs) if labels is not None and criterion.picks_highest else None
-        if self._scorer is None:
-            self._reference = plan.subject.reference(outputs)
-        self.name = self._scorer.name if self._scorer else "agreement" if labels is None else "accuracy"
-        self.healthy = self._score(outputs)
+    @evaluating()
+    def __init__(self, plan: tuple[Subject, Wear]) -> None:
+        subject, self._wear = plan
+        self._twin = Twin(subject)
+        self._twin.set_apart()
+        self._groups = self._wear.groups(self._twin.model)
+        with fast_products(self._twin.model):
+            self.marker = Marker(self._twin, subject)
+            self.healthy = self.marker.score()
 
-    def run(self, task: tuple[int, int, np.ndarray]) -> Arrays:
-        """One device's scores, given the seed, the run's number and the failures expected at each rate."""
-        rng = np.random.default_rng(task[:2])
+    @evaluating()
+    def run(self, run: _Run) -> Arrays:
+        """One device's score at each rate."""
+        model, state = self._twin.model, self._twin.state
+        rng = np.random.default_rng([run.seed, run.number])
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
-        counts = np.floor(task[2] + rng.random()).astype(int)
-        schedule = replace(self._wear, when=Exactly(int(counts[-1]))).draw(self._groups, 0, rng)
-        schedule = Schedule(schedule.failures.copy(), schedule.names)
-        schedule.failures["time"] = np.arange(len(schedule)) + 1
-        targets, scores = locate(self._model, schedule), {0: self.healthy}
+        counts = np.floor(run.expected + rng.random()).astype(int).tolist()
+        schedule = replace(self._wear, when=Exactly(counts[-1])).draw(self._groups, 1, rng)
+        targets = locate(model, schedule, state)
         require_timeless(targets)
-        with Damage(self._model, targets) as damaged:
-            for count in sorted(set(counts.tolist()) - {0}):
-                damaged.advance(count)
-                scores[count] = self._score(self._outputs())
+        times, scores = schedule.times(), {0: self.healthy}
+        with Damage(model, targets, state) as damaged:
+            for count in sorted(set(counts) - {0}):
+                damaged.advance(times[count - 1])
+                with fast_products(model):
+                    scores[count] = self.marker.score()
         return {"scores": np.array([scores[count] for count in counts])}
-
-    def _outputs(self) -> Tensor:
-        batches = (calling.each(torch.clone, batch) for batch in calling.batches(self._subject.inputs))
-        with torch.no_grad(), calling.seeded(0):
-            outputs = torch.cat([self._subject.answer(batch) for batch in batches])
-            self._buffers.restore()
-        return outputs
-
-    def _score(self, outputs: Tensor) -> float:
-        if self._scorer:
-            return float(self._scorer(outputs))
-        if (labels := self._subject.labels) is not None:
-            return float(self._subject.criterion.is_right(outputs, labels).double().mean())
-        return 1 - float((self._subject.flags(outputs, self._reference) & CHANGED).double().mean())

@@ -42,7 +42,7 @@ class Survey:
 
     def allocate(self, count: int, outcome: str, rng: np.random.Generator) -> Integers:
         """The strata of a round of `count` draws, aimed at narrowing the interval of `outcome`."""
-        risk = self._shares * np.sqrt(self._expected(outcome))
+        risk = self._shares * np.sqrt(self.expected(outcome))
         chances = _BY_SIZE * self._shares + _EVENLY / len(risk) + _BY_RISK * risk / risk.sum()
         self._weights = self._shares / chances
         self._heaviest = self._weights if self.is_census else np.maximum(self._heaviest, self._weights)
@@ -76,7 +76,8 @@ class Survey:
         """The outcome's mean over the whole population."""
         return Estimate(*self.rates(outcome, np.zeros_like(self.draws))[:, 0].tolist())
 
-    def _expected(self, outcome: str) -> Floats:
+    def expected(self, outcome: str) -> Floats:
+        """A guess at each stratum's mean, from its own draws and its family's."""
         events = self._sums[outcome][0]
         in_family = np.bincount(self._families, events)[self._families] + _TRUST * self._guess
         in_family /= np.bincount(self._families, self.draws)[self._families] + _TRUST

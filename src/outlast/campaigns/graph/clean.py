@@ -4,17 +4,21 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from outlast.campaigns.graph.tape import Tape, Value
+from outlast.campaigns.graph.tape import Step, Tape, Value
+from outlast.campaigns.pairs import slices
+
+_CACHE_BYTES = 2**23
 
 
 class Clean:
-    """Every value of a tape, on `count` rows."""
+    """The values of a tape on `count` rows: all that are read or made from step `start` on."""
 
-    def __init__(self, tape: Tape, inputs: Sequence[Tensor]) -> None:
-        self.count = len(inputs[0])
+    def __init__(self, tape: Tape, inputs: Sequence[Tensor], start: int = 0) -> None:
+        self.count, self.start = len(inputs[0]), start
         self._known = dict(zip(tape.inputs, inputs, strict=True))
-        for step in tape.steps:
-            self._known.update(zip(step.outputs, step.run(self.whole, self.count), strict=True))
+        if start:
+            self._pass_through(tape, tape.steps[:start])
+        _run(tape.steps[start:], self._known, self.count)
 
     def whole(self, value: Value) -> Tensor:
         """A value on all the rows. It must not be written to."""
@@ -35,3 +39,27 @@ class Clean:
         """A value, broadcast to the shape of `like`, as [rows, outer, channels, inner]."""
         tensor = self.whole(value) if like is None else self.whole(value).expand(self.whole(like).shape)
         return (like or value).layout.first(tensor).reshape(self.count, -1, channels, inner)
+
+    def _pass_through(self, tape: Tape, steps: list[Step]) -> None:
+        """Run steps that no fault reaches, in batches that stay in the cache, and keep what is read later."""
+        made = [value for step in steps for value in step.outputs]
+        kept = [value for value in made if value.from_inputs and tape.last_read.get(value, -1) >= self.start]
+        # Reading large weights pays only if many rows use them.
+        wanted = max(_CACHE_BYTES, sum(step.weight_bytes for step in steps))
+        size = wanted // max(sum(value.row_bytes for value in made), 1) + 1
+        parts = []
+        for part in slices(self.count, size):
+            known = {value: self._known[value][part] for value in tape.inputs}
+            _run(steps, known, part.stop - part.start)
+            parts.append([known[value] for value in kept])
+        for value, pieces in zip(kept, zip(*parts, strict=True), strict=True):
+            self._known[value] = value.layout.join(pieces)
+        _run([step for step in steps if not step.outputs[0].from_inputs], self._known, self.count)
+
+
+def _run(steps: Sequence[Step], known: dict[Value, Tensor], count: int) -> None:
+    def read(value: Value) -> Tensor:
+        return known[value] if value.constant is None else value.constant
+
+    for step in steps:
+        known.update(zip(step.outputs, step.run(read, count), strict=True))

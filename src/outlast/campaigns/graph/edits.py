@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outlast.campaigns.graph.layers import is_plain
 from outlast.campaigns.graph.tape import Step, Value, aten
 
 
@@ -21,10 +20,14 @@ class Edits:
         """These edits to `tensor`, as another view of its memory shows them, unless that repeats elements."""
         if view.element_size() != tensor.element_size():
             return None
+        if (view.shape, view.stride(), view.data_ptr()) == (tensor.shape, tensor.stride(), tensor.data_ptr()):
+            return Edits(self.index, self.values.view(view.dtype))
         address = torch.full_like(self.index, int(tensor.storage_offset() - view.storage_offset()))
         for axis, stride in enumerate(tensor.stride()):
             address += self.index // tensor.shape[axis + 1 :].numel() % tensor.shape[axis] * stride
-        index, inside, span = torch.zeros_like(address), (self.index >= 0) & (address >= 0), None
+        index = torch.zeros_like(address)
+        inside = (self.index >= 0) & (address >= 0)
+        span = None  # The stride of the axis before, within which the next must fit.
         for axis in sorted(range(view.ndim), key=view.stride, reverse=True):
             size, stride = view.shape[axis], view.stride(axis)
             if size > 1:
@@ -43,10 +46,10 @@ def follow(
 
     None stands for a value in which a fault may reach more than one element.
     """
-    found = {value: edits.seen_in(value.tensor, stored) if is_plain(value) else None for value in views}
+    found = {value: edits.seen_in(value.tensor, stored) if value.is_plain else None for value in views}
     for step in steps:
         sources = {value: found[value] for value in step.inputs if value in found}
-        known = {value: edit for value, edit in sources.items() if edit and is_plain(value)}
+        known = {value: edit for value, edit in sources.items() if edit and value.is_plain}
         for output in step.outputs:
             if output not in found:
                 found[output] = _through(step, output, known) if len(known) == len(sources) else None

@@ -29,13 +29,19 @@ _CONVOLUTIONS = {
 class Layer(ABC):
     """A step whose output has `channels`, each a sum over its `source` with weights of its own."""
 
-    _groups, _output_axis = 1, 0
+    _groups = 1
+    _output_axis = 0  # Of the weight.
 
     def __init__(self, step: Step, source: Value, weight: Value, bias: Value | None, channels: int) -> None:
-        self.step, self.output = step, step.outputs[0]
-        self.source, self.weight, self.bias = source, weight, bias
-        self.channels, self._kernel = channels, weight.tensor
+        self.step, self.source, self.weight, self.bias, self.channels = step, source, weight, bias, channels
+        self.output = step.outputs[0]
+        self._kernel = weight.tensor
         self.places = self.output.shape.numel() // channels  # The numbers in one channel of one row.
+
+    def is_channel_wise(self, value: Value) -> bool:
+        """Whether each element of a constant that the step reads feeds just one channel."""
+        is_bias = value is self.bias and value.tensor.shape == (self.channels,)
+        return (value is self.weight) != is_bias
 
     def struck(
         self, value: Value, index: Tensor, new: Tensor, clean: Clean, rows: Tensor
@@ -48,12 +54,10 @@ class Layer(ABC):
             channel, factor = self._factors(index, clean, rows)
             noise = self._rounding(channel, clean, rows)
         added = ((new - old) * factor).abs_()
-        moved = (
-            ((added if noise is None else added.sub_(noise)).amax((1, 2)) <= 0).logical_not_().nonzero()[:, 0]
-        )
-        rows, channel, factor, old, new = (
-            part.index_select(0, moved) for part in (rows, channel, factor, old, new)
-        )
+        excess = (added if noise is None else added.sub_(noise)).amax((1, 2))
+        moved = torch.nonzero(~(excess <= 0))[:, 0]  # A NaN has moved too.
+        rows, channel = rows.index_select(0, moved), channel.index_select(0, moved)
+        factor, old, new = (part.index_select(0, moved) for part in (factor, old, new))
         output = Channel.of(clean.grid(self.output, self.channels, self._inner), rows, channel)
         output.values.sub_(old * factor).add_(new * factor)  # In this order, a lone term is replaced exactly.
         return moved, output
@@ -90,7 +94,8 @@ class Layer(ABC):
 class Dense(Layer):
     def __init__(self, step: Step, source: Value, weight: Value, bias: Value | None, by_output: bool) -> None:
         super().__init__(step, source, weight, bias, step.outputs[0].shape[-1])
-        self._output_axis, self._features = 0 if by_output else 1, source.shape[-1]
+        self._output_axis = 0 if by_output else 1
+        self._features = source.shape[-1]
 
     @cached_property
     def gain(self) -> float:
@@ -130,9 +135,8 @@ class _Convolution(Layer):
         stride, dilation = (np.resize(setting, len(sizes)) for setting in (stride, dilation))
         if isinstance(padding, str):
             padding = dilation * (np.array(kernel) - 1) // 2 * (padding == "same")
-        taps, places = (
-            np.indices(shape).reshape(len(sizes), -1).T for shape in (kernel, self.output.shape[1:])
-        )
+        taps = np.array(list(np.ndindex(*kernel)))
+        places = np.indices(self.output.shape[1:]).reshape(len(sizes), -1).T
         read = taps[:, None] * dilation + places * stride - np.resize(padding, len(sizes))
         flat = np.ravel_multi_index(tuple(np.moveaxis(read, -1, 0)), sizes, mode="clip")
         inside = ((read >= 0) & (read < sizes)).all(-1)
@@ -209,12 +213,6 @@ def _suits(step: Step, source: Value, weight: Value, bias: Value | None) -> bool
         output.dtype in (torch.float32, torch.float64)
         and source.rows == output.rows
         and source.dtype == output.dtype
-        and is_plain(weight)
-        and (bias is None or is_plain(bias))
+        and weight.is_plain
+        and (bias is None or bias.is_plain)
     )
-
-
-def is_plain(value: Value) -> bool:
-    """Whether a value is a constant whose elements can be read one by one."""
-    tensor = value.constant
-    return tensor is not None and not hasattr(tensor, "__tensor_flatten__") and tensor.layout == torch.strided

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from outlast.campaigns.graph.recurrent import is_stacked, layer_by_layer
-from outlast.campaigns.graph.tape import Step, Value, aten, memory_of, tap, tensors_in
+from outlast.campaigns.graph.tape import Step, Value, aten, tap
+from outlast.campaigns.tensors import memory_of, tensors_in
+from outlast.campaigns.twin import Watcher
 
 # These leave PyTorch, so what is done with the numbers cannot be followed.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
@@ -47,8 +48,11 @@ class _Handle:
     value: Value
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(Watcher):
     """The steps of whatever runs inside `watch`, and what each value `seen` came to."""
+
+    inputs: list[Value]
+    output: Value
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -61,17 +65,13 @@ class Recorder(TorchDispatchMode):
         self._handles: dict[int, _Handle] = {}
         self._live: dict[Value, Tensor] = {}  # Unlike `seen`, these show later writes.
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it, which takes a second.
-
-    def watch(self, function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> tuple[list[Value], Value]:
-        """The values of the inputs and of the function's result."""
-        given = [self._adopt(tensor, Value(from_inputs=True)) for tensor in inputs]
+    def watch(self, function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> None:
+        """Record a function of these tensors."""
+        self.inputs = [self._adopt(tensor, Value(from_inputs=True)) for tensor in inputs]
         # In inference mode, whole operators such as `linear` arrive here before they are split up.
         with torch.inference_mode(), _Escapes(self), self:
             result = function()
-        return given, self._value_of(result)
+        self.output = self._value_of(result)
 
     def tap(self, key: tuple[str, str], output: Tensor) -> Tensor:
         """Mark a module's output. The model must go on with the tensor returned."""
@@ -83,6 +83,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # A literal, which the model may go on to write to.
             op = aten.clone.default
         if is_stacked(op, args):
@@ -92,9 +94,7 @@ class Recorder(TorchDispatchMode):
             args = [*args[:place], args[place].new_empty(0), *args[place + 1 :]]
         step = self._step(op, args, kwargs)
         if _is_unsteady(op, args):
-            self.refusal = (
-                f"it calls {op.__name__.partition('.')[0]}, whose result depends on the data's layout"
-            )
+            self.refusal = f"it calls {op.overloadpacket.__name__}, whose result depends on the data's layout"
         written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
         if written == ["self"] and isinstance(args[0], Tensor) and torch.Tag.inplace_view not in op.tags:
             return self._write(step, args[0], lambda: op(*args, **kwargs))
@@ -139,6 +139,7 @@ class Recorder(TorchDispatchMode):
         memory = handle.memory
         if memory.value.constant is not None:
             self.refusal = "it changes its own state as it runs"
+            return target  # Unwritten, since it may be the user's.
         for value in memory.shown:
             self.seen[value] = self.seen[value].clone()
         memory.shown.clear()

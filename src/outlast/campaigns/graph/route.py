@@ -2,86 +2,127 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from torch import Tensor, nn
+import numpy as np
+import torch
+from torch import Tensor
 
 from outlast import calling
 from outlast.campaigns.graph.capture import Uncapturable, capture
 from outlast.campaigns.graph.clean import Clean
-from outlast.campaigns.graph.flow import Course, Flow
-from outlast.campaigns.graph.strikes import WeightStrikes, strike_output
-from outlast.campaigns.graph.tape import LEADING, Value, memory_of
+from outlast.campaigns.graph.course import Course
+from outlast.campaigns.graph.flow import Flow
+from outlast.campaigns.graph.strikes import OutputStrikes, WeightStrikes
+from outlast.campaigns.graph.tape import Value
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED
-from outlast.campaigns.pairs import Pairs, WeightFlaws
+from outlast.campaigns.pairs import Volley
 from outlast.campaigns.subject import Subject
-from outlast.faults.components import nodes_of
-from outlast.faults.targets import Target, require_inside, require_width
+from outlast.campaigns.tensors import alike, memory_of
+from outlast.campaigns.twin import Twin
+from outlast.errors import InputError
+from outlast.faults.records import Target
+from outlast.stats.strata import Integers
+
+_ROWS_CHECKED = 64
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some rows of the subject, and what the healthy model made of them."""
+
+    rows: Integers
+    subject: Subject
+    clean: Clean
+    outputs: Tensor
+    reference: Tensor
 
 
 class Graph:
-    """A captured model, and what it computed on the block of rows that was last loaded."""
+    """A captured model, and what it computed on the block of rows that was last used."""
 
-    def __init__(self, subject: Subject, watched: Sequence[tuple[str, str]], memory: int) -> None:
-        self._model = subject.model
-        self._tape = tape = capture(subject.model, subject.answer, subject.inputs, watched)
-        self.row_bytes = tape.row_bytes
+    def __init__(self, twin: Twin, subject: Subject, watched: Sequence[tuple[str, str]], memory: int) -> None:
+        self._twin, self._subject = twin, subject
+        self._tape = tape = capture(twin, subject.inputs, watched)
+        self.row_bytes = tape.row_bytes + 1
         if self.row_bytes > memory // 2:
-            raise Uncapturable(
-                f"it computes {self.row_bytes:,} bytes for one input, too many to keep", self.row_bytes
-            )
-        # PyTorch fuses its attention layers unless they are watched, and the fused ones overflow differently.
-        is_literal = not any(isinstance(module, nn.MultiheadAttention) for module in self._model.modules())
-        on_cpu, classifies = calling.tensors(subject.inputs)[0].is_cpu, subject.criterion.picks_highest
-        self._course = Course(tape, memory, on_cpu=on_cpu, is_literal=is_literal, classifies=classifies)
-        self._views: dict[int, list[Value]] = defaultdict(list)
+            reason = f"it computes {self.row_bytes:,} bytes for one input, too many to keep"
+            raise Uncapturable(reason, self.row_bytes)
+        self._course = Course(tape, subject, memory)
+        views: dict[int, list[Value]] = defaultdict(list)
         for value in dict.fromkeys(value for step in tape.steps + tape.folded for value in step.inputs):
             if value.constant is not None and value.from_weights:
-                self._views[memory_of(value.constant)].append(value)
-        self._strikes: dict[str, WeightStrikes] = {}
-        self._loaded: tuple[Subject, Clean, Tensor] | None = None
+                views[memory_of(value.constant)].append(value)
+        self._views = {name: views[memory] for name, memory in twin.memories.items()}
+        self._strikes: dict[tuple[str, str], WeightStrikes | OutputStrikes] = {}
+        self._block: _Block | None = None
+        self._check(np.arange(min(len(subject), _ROWS_CHECKED, max(1, memory // 4 // self.row_bytes))))
 
-    def load(self, block: Subject) -> None:
-        """Run the healthy model on a block of rows."""
-        self._loaded = None  # Freed first, so that two blocks are never held at once.
-        clean = Clean(self._tape, calling.tensors(block.inputs))
-        self._loaded = block, clean, block.reference(clean.whole(self._tape.output))
+    def outputs_on(self, rows: Integers) -> Tensor | None:
+        """The healthy outputs on these rows, if they are at hand."""
+        return self._block.outputs if self._block and np.array_equal(self._block.rows, rows) else None
 
-    def run(self, work: Sequence[tuple[Target, WeightFlaws | None, Pairs]], flags: Tensor) -> None:
-        """Fill in the flags of pairs on the loaded rows. Those that it cannot follow get RAN_PLAINLY."""
-        assert self._loaded is not None
-        block, clean, reference = self._loaded
+    def run(self, rows: Integers, volleys: Sequence[Volley], flags: Tensor) -> list[Volley]:
+        """Fill in the flags of pairs on a block of rows, and return those that it cannot follow."""
+        try:
+            declined = self._follow(rows, volleys, flags)
+        except InputError:
+            raise
+        except Exception:  # A fault can make an operator fail. The plain route finds out which fault.
+            return list(volleys)
+        if not declined:
+            return []
+        flags[torch.cat(declined)] = RAN_PLAINLY
+        left = ((volley, volley.pairs.where(flags[volley.pairs.ids] == RAN_PLAINLY)) for volley in volleys)
+        return [replace(volley, pairs=pairs) for volley, pairs in left if pairs]
 
-        def finish(pairs: Tensor, rows: Tensor, outputs: Tensor) -> None:
-            flags[pairs] = block.flags(outputs, reference[rows], rows)
+    @torch.inference_mode()
+    def _follow(self, rows: Integers, volleys: Sequence[Volley], flags: Tensor) -> list[Tensor]:
+        strikes = [self._strikes_on(volley.target) for volley in volleys]
+        block = self._load(rows, min(each.start for each in strikes))
 
-        flow = Flow(self._course, clean, finish)
-        for target, flaws, pairs in work:
-            if flaws is None:
-                obstacle = self._strike_output(flow, target, pairs)
+        def finish(ids: Tensor, rows: Tensor, outputs: Tensor) -> None:
+            flags[ids] = block.subject.flags(outputs, block.reference.index_select(0, rows), rows)
+
+        flow = Flow(self._course, block.clean, finish)
+        for volley, each in zip(volleys, strikes, strict=True):
+            if each.start == len(self._tape.steps):
+                flags[volley.pairs.ids] = UNUSED
             else:
-                obstacle = self._strike_weight(flow, target, flaws, pairs)
-            if obstacle:
-                flags[pairs.ids] = obstacle
+                each.strike(flow, volley)
         flow.flush()
-        for declined in flow.declined:
-            flags[declined] = RAN_PLAINLY
+        return flow.declined
 
-    def _strike_weight(self, flow: Flow, target: Target, flaws: WeightFlaws, pairs: Pairs) -> int | None:
-        if target.name not in self._strikes:
-            self._strikes[target.name] = WeightStrikes(self._tape, self._views[memory_of(flaws.stored)])
-        if not self._strikes[target.name].uses:
-            return UNUSED
-        self._strikes[target.name].strike(flow, flaws, pairs)
-        return None
+    def _strikes_on(self, target: Target) -> WeightStrikes | OutputStrikes:
+        if (key := (target.site, target.name)) not in self._strikes:
+            if target.site == "weight":
+                self._strikes[key] = WeightStrikes(self._tape, self._views[target.name])
+            else:
+                self._strikes[key] = OutputStrikes(self._tape, self._twin.model, target)
+        return self._strikes[key]
 
-    def _strike_output(self, flow: Flow, target: Target, pairs: Pairs) -> int | None:
-        if not (taps := self._tape.taps.get((target.site, target.name))):
-            return UNUSED
-        value, what = taps[0].outputs[0], f"the output of {target.name}"
-        if len(taps) > 1 or value.rows != LEADING:
-            return RAN_PLAINLY
-        nodes = nodes_of(self._model, target.name) if target.site == "node" else None
-        require_inside(what, nodes.count if nodes else value.shape.numel(), target.hits)
-        require_width(what, value.dtype.itemsize * 8, target.hits)
-        strike_output(flow, taps[0], nodes.axis if nodes else None, target.hits, pairs)
-        return None
+    def _load(self, rows: Integers, start: int) -> _Block:
+        """A block that holds the healthy values from step `start` on."""
+        if self._block is None or self.outputs_on(rows) is None or start < self._block.clean.start:
+            self._block = None  # Freed first, so that two blocks are never held at once.
+            subject = self._subject.take(rows)
+            is_all = len(rows) == len(self._subject)  # Then it stays for every task, wherever that strikes.
+            clean = Clean(self._tape, calling.tensors(subject.inputs), 0 if is_all else start)
+            outputs = clean.whole(self._tape.output)
+            self._block = _Block(rows, subject, clean, outputs, subject.reference(outputs))
+        return self._block
+
+    def _check(self, rows: Integers) -> None:
+        """Hold the tape to the model, unwatched, on more rows than were recorded and in another order."""
+        backwards = calling.each(lambda part: part[: len(rows)].flip(0), self._subject.inputs)
+        try:
+            with torch.inference_mode():
+                outputs = self._load(rows, 0).outputs
+            is_faithful = alike(outputs, self._twin.answer(backwards).flip(0))
+        except InputError:
+            raise
+        except Exception:
+            is_faithful = False
+        if not is_faithful:
+            reason = "its output changes when it is watched, or with the size or order of the batch"
+            raise Uncapturable(reason, self.row_bytes)

@@ -1,12 +1,15 @@
 """A model's forward pass as a list of its own operator calls, which can be run in part and on any rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from outlast import products
+from outlast.campaigns.tensors import leaves, tensors_in
 
 aten = torch.ops.aten
 
@@ -66,6 +69,16 @@ class Value:
         return self.shape.numel() * self.dtype.itemsize if self.rows else 0
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is a constant whose elements can be read one by one."""
+        tensor = self.constant
+        return (
+            tensor is not None
+            and not hasattr(tensor, "__tensor_flatten__")
+            and tensor.layout == torch.strided
+        )
+
+    @property
     def tensor(self) -> Tensor:
         """The tensor, for a value that is known to be constant."""
         assert self.constant is not None
@@ -110,6 +123,12 @@ class Step:
             return True
         return len(self.outputs) == 1 and torch.Tag.pointwise in getattr(self.op, "tags", ())
 
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The size of the largest matrix of weights that it reads."""
+        weights = (value.tensor for value in self.inputs if value.from_weights and value.constant is not None)
+        return max((weight.nbytes for weight in weights if sum(n > 1 for n in weight.shape) > 1), default=0)
+
     def run(self, read: Callable[[Value], Tensor], rows: int, *, literal: bool = False) -> list[Tensor]:
         """The output tensors for a batch of `rows`."""
         result = self.call(read, rows, literal=literal)
@@ -118,8 +137,9 @@ class Step:
     def call(self, read: Callable[[Value], Tensor], rows: int, *, literal: bool = False) -> Any:
         """Whatever the operator returns.
 
-        Convolutions, and the pooling after them, are much faster with channels last, but then add in another
-        order. A `literal` run keeps the usual order, for numbers so large that it decides what overflows.
+        Convolutions, and the pooling after them, are much faster with channels last, and large products by
+        oneDNN, but both then add in another order. A `literal` run keeps the usual order, for numbers so
+        large that it decides what overflows.
         """
 
         def fill(arg: Any) -> Any:
@@ -134,10 +154,16 @@ class Step:
         if self.op in _CONVOLUTIONS_2D and args[0].ndim == 4:
             order = torch.contiguous_format if literal else torch.channels_last
             args[0] = args[0].to(memory_format=order)
+        elif self.op in _PRODUCTS and not (literal or self.kwargs):
+            x, weight, bias = args if self.op is aten.linear.default else (args[1], args[2].t(), args[0])
+            if x.numel() * len(weight) >= _LARGE_PRODUCT:
+                return products.linear(x, weight, bias)
         return self.op(*args, **{name: fill(arg) for name, arg in self.kwargs.items()})
 
 
 _CONVOLUTIONS_2D = {aten.conv2d.default, aten.conv2d.padding}
+_PRODUCTS = {aten.linear.default, aten.addmm.default}
+_LARGE_PRODUCT = 2**25  # Multiplications. Batches here come in many sizes, and oneDNN prepares for each.
 # PyTorch does not tag these as pointwise.
 _ELEMENTWISE = {
     "__and__", "__lshift__", "__or__", "__rshift__", "__xor__", "alias", "contiguous", "detach", "gelu",
@@ -179,20 +205,6 @@ def tap(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    """The items of nested lists and tuples."""
-    if isinstance(nested, list | tuple):
-        for item in nested:
-            yield from leaves(item)
-    else:
-        yield nested
-
-
-def tensors_in(nested: Any) -> list[Tensor]:
-    """The tensors in nested lists and tuples."""
-    return [leaf for leaf in leaves(nested) if isinstance(leaf, Tensor)]
-
-
 def lineage(values: Sequence[Value], known: Callable[[Value], bool] = lambda _: False) -> set[Step]:
     """The steps needed to make `values` from those that are `known`."""
     steps, pending = set(), list(values)
@@ -202,10 +214,3 @@ def lineage(values: Sequence[Value], known: Callable[[Value], bool] = lambda _: 
             steps.add(value.step)
             pending += value.step.inputs
     return steps
-
-
-def memory_of(tensor: Tensor) -> int:
-    """A number that tensors have in common if they share memory."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        return memory_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
-    return tensor.untyped_storage().data_ptr() or id(tensor)

@@ -1,0 +1,72 @@
+"""The layers whose outputs can suffer transient faults."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from outlast import calling
+from outlast.campaigns.subject import Subject
+from outlast.campaigns.twin import Twin, evaluating
+from outlast.errors import InputError, listing
+from outlast.faults.components import Group, fits
+from outlast.faults.words import width
+
+
+@evaluating()
+def activations(
+    subject: Subject, match: Sequence[str] = (), exclude: Sequence[str] = ()
+) -> tuple[list[Group], list[str]]:
+    """The outputs of the layers that hold weights, or of any that `match`; and the layers out of reach."""
+    if isinstance(subject.model, torch.jit.ScriptModule):
+        raise InputError("TorchScript runs no hooks, so its activations cannot be struck.")
+    names = _layers(subject.model, match, exclude)
+    calls: dict[str, list[Group | None]] = defaultdict(list)
+    with calling.seeded(0):
+        twin = Twin(subject)
+        for rows in (2, 3):  # No axis but the batch's can have both lengths.
+            with ExitStack() as hooks:
+                for name in names:
+                    hook = partial(_note_output, calls, name, rows)
+                    hooks.enter_context(twin.model.get_submodule(name).register_forward_hook(hook))
+                twin.answer(calling.take(subject.inputs, torch.arange(rows) % len(subject)))
+    skipped = [name for name, outputs in calls.items() if None in outputs]
+    groups = [
+        min(filter(None, outputs), key=lambda group: group.size)
+        for name, outputs in calls.items()
+        if name not in skipped
+    ]
+    if not groups:
+        raise InputError(f"None of these layers puts out floats with a row for each input: {listing(names)}.")
+    return groups, skipped
+
+
+def _layers(model: nn.Module, match: Sequence[str], exclude: Sequence[str]) -> list[str]:
+    names = [
+        name
+        for name, module in model.named_modules()
+        if "parametrizations" not in name.split(".")
+        and (_holds_weights(module) or (match and not any(module.children())))
+    ]
+    for pattern in (*match, *exclude):
+        if not fits(names, [pattern]):
+            raise InputError(f"The pattern {pattern!r} fits no layer. These could match: {listing(names)}.")
+    return [name for name in names if (not match or fits([name], match)) and not fits([name], exclude)]
+
+
+def _holds_weights(module: nn.Module) -> bool:
+    return parametrize.is_parametrized(module) or next(module.parameters(recurse=False), None) is not None
+
+
+def _note_output(
+    calls: dict[str, list[Group | None]], name: str, rows: int, module: nn.Module, args: Any, output: Any
+) -> None:
+    first = output[0] if type(output) in (tuple, list) else output
+    is_float = isinstance(first, Tensor) and not first.is_nested and first.is_floating_point()
+    has_rows = is_float and first.shape[:1] == (rows,)
+    calls[name].append(Group(name, "activation", first.shape[1:].numel(), width(first)) if has_rows else None)

@@ -1,0 +1,127 @@
+"""Running rounds of pairs, tallying them, and remembering the faults that did most harm."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from outlast.campaigns import outcomes
+from outlast.campaigns.campaign import Campaign
+from outlast.campaigns.outcomes import Flags
+from outlast.campaigns.pairs import slices
+from outlast.campaigns.population import Population
+from outlast.faults.schedule import Schedule
+from outlast.stats.rates import Floats
+from outlast.stats.strata import Goal, Integers, Survey
+
+_OUTCOMES = {
+    "sdc": outcomes.CHANGED,
+    "non_finite": outcomes.NON_FINITE,
+    "lost": outcomes.LOST,
+    "gained": outcomes.GAINED,
+    "without_effect": outcomes.WITHOUT_EFFECT,
+    "unused": outcomes.UNUSED,
+}
+_WORST = 20
+_FAULTS_AT_ONCE, _PAIRS_AT_ONCE = 2**20, 2**24
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Faults, worst first, and the `harm` that each is thought to do."""
+
+    faults: Schedule
+    harm: Floats
+
+    def joined_by(self, faults: Schedule, harm: Floats) -> "Suspects":
+        """The worst of these and some more, each once."""
+        found = np.argsort(-harm, kind="stable")[: min(8 * _WORST, np.count_nonzero(harm))]
+        faults, harm = self.faults + faults[found], np.append(self.harm, harm[found])
+        distinct = np.flatnonzero(~faults.to_frame().duplicated())
+        return Suspects(faults[distinct], harm[distinct]).ranked()
+
+    def ranked(self) -> "Suspects":
+        """The worst few, in order."""
+        order = np.argsort(-self.harm, kind="stable")[:_WORST]
+        return Suspects(self.faults[order], self.harm[order])
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The tally of so many `pairs`, in which each fault met one input or `every_input`."""
+
+    population: Population
+    survey: Survey
+    pairs: int
+    every_input: bool
+    worst: Suspects  # Their harm is the share of inputs that each was seen to corrupt.
+    route: str
+
+
+class Inquiry:
+    """The faults of a population, tried on some number of `inputs`."""
+
+    def __init__(self, campaign: Campaign, population: Population, inputs: int, seed: int) -> None:
+        self._campaign, self._population, self._rows = campaign, population, np.arange(inputs)
+        self._rng = np.random.default_rng(seed)
+        self._pairs = 0
+        self._start_afresh()
+
+    def sample(self, goal: Goal, every_input: bool) -> Findings:
+        """Sample until the goal is reached, or count every pair if that turns out to be less work."""
+        each = len(self._rows) if every_input else 1
+        goal = goal if goal.budget is None else replace(goal, budget=goal.budget // each)
+        aims = ("any_input", "sdc") if every_input else ("sdc",)
+        census = np.inf if self._population.is_random else self._population.count * len(self._rows) / each
+        drawn = 0
+        while size := max(goal.next_round(drawn, self._survey.rate(aim)) for aim in aims):
+            if census <= min(drawn + size, (goal.budget or np.inf) - drawn):
+                return self.count()
+            strata = self._survey.allocate(min(size, _faults_at_once(each)), aims[0], self._rng)
+            faults = self._population.draw(strata, self._rng)
+            if every_input:
+                self._tally(strata, faults, self._campaign.crossed(faults, self._rows, "Assessing"))
+            else:
+                rows = self._rng.integers(len(self._rows), size=len(faults))
+                self._tally(strata, faults, self._campaign.paired(faults, rows, "Assessing"), is_glimpse=True)
+            drawn += len(faults)
+        if not every_input:
+            self._rank_suspects()
+        return self._findings(every_input)
+
+    def count(self) -> Findings:
+        """Try every fault on every input."""
+        self._start_afresh()
+        for part in slices(self._population.count, _faults_at_once(len(self._rows))):
+            strata, faults = self._population.listed(part)
+            self._tally(strata, faults, self._campaign.crossed(faults, self._rows, "Counting"))
+        return self._findings(every_input=True)
+
+    def _start_afresh(self) -> None:
+        self._survey = self._population.survey()
+        self._suspects = Suspects(self._population.listed(slice(0, 0))[1], np.empty(0))
+
+    def _tally(self, strata: Integers, faults: Schedule, flags: Flags, is_glimpse: bool = False) -> None:
+        shares = {name: (flags & flag != 0).mean(1) for name, flag in _OUTCOMES.items()}
+        self._survey.record(strata, {**shares, "any_input": np.ceil(shares["sdc"])})
+        self._pairs += flags.size
+        harm = shares["sdc"]
+        if is_glimpse:  # Of the faults seen once, those from the worst strata are likeliest to be bad.
+            harm = harm * self._survey.expected("sdc")[strata]
+        self._suspects = self._suspects.joined_by(faults, harm)
+
+    def _rank_suspects(self) -> None:
+        """One input says little about a fault, so a twentieth more work goes into ranking the worst."""
+        if faults := self._suspects.faults:
+            count = int(np.clip(self._pairs // 20 // len(faults), 1, len(self._rows)))
+            rows = np.sort(self._rng.choice(self._rows, count, replace=False))
+            corrupted = (self._campaign.crossed(faults, rows, "Ranking") & outcomes.CHANGED).sum(1)
+            # The input that first showed a fault counts too.
+            self._suspects = Suspects(faults, (corrupted + 1) / (count + 1)).ranked()
+
+    def _findings(self, every_input: bool) -> Findings:
+        route = self._campaign.route
+        return Findings(self._population, self._survey, self._pairs, every_input, self._suspects, route)
+
+
+def _faults_at_once(inputs_each: int) -> int:
+    return int(np.clip(_PAIRS_AT_ONCE // inputs_each, 1, _FAULTS_AT_ONCE))

@@ -1,0 +1,104 @@
+"""What a worker does: running a task's pairs by the fastest route that the model allows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outlast import calling
+from outlast.campaigns.graph.capture import Uncapturable
+from outlast.campaigns.graph.route import Graph
+from outlast.campaigns.outcomes import RAN_PLAINLY, WITHOUT_EFFECT
+from outlast.campaigns.pairs import Pairs, Volley, WeightFlaws
+from outlast.campaigns.plain import Plain
+from outlast.campaigns.subject import Subject, require_timeless
+from outlast.campaigns.twin import Twin, evaluating
+from outlast.faults.records import Target
+from outlast.faults.schedule import Schedule
+from outlast.faults.targets import locate
+from outlast.jobs.jobs import Arrays
+from outlast.stats.strata import Integers
+
+_MOST_ROWS, _BLOCK_BYTES = 8192, 2**27
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A subject, the (site, name) pairs whose outputs may be struck, and the bytes that caches may take."""
+
+    subject: Subject
+    watched: list[tuple[str, str]]
+    is_tiny: bool
+    memory: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """Faults and rows: every fault on every row if they are `crossed`, otherwise each on its own row."""
+
+    schedule: Schedule
+    rows: Integers
+    crossed: bool
+
+
+class Runner:
+    """A twin of the model, ready for tasks on at most `block_size` different rows."""
+
+    @evaluating()
+    def __init__(self, plan: Plan) -> None:
+        self._subject, self._twin = plan.subject, Twin(plan.subject)
+        self._plain: tuple[Integers, Plain] | None = None
+        self.graph: Graph | None = None
+        try:
+            if plan.is_tiny:
+                raise Uncapturable("the job is too small to repay recording it")
+            self.graph = Graph(self._twin, plan.subject, plan.watched, plan.memory)
+            self.route, self.row_bytes = "graph", self.graph.row_bytes
+        except Uncapturable as refusal:
+            self._twin.set_apart()
+            input_bytes = sum(part[0].nbytes for part in calling.tensors(plan.subject.inputs))
+            self.route, self.row_bytes = f"plain, because {refusal}", refusal.row_bytes or 16 * input_bytes
+
+        # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
+        # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
+        fitting = int(np.clip(plan.memory // 4 // self.row_bytes, 1, _MOST_ROWS))
+        self._keeps_all = len(plan.subject) <= fitting
+        self.block_size = fitting if self._keeps_all else min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
+
+    @evaluating()
+    def run(self, task: Task) -> Arrays:
+        """The `flags` of a task's pairs, as [faults, rows of each]."""
+        targets = locate(self._twin.model, task.schedule, self._twin.state)
+        require_timeless(targets)
+        if self._keeps_all:
+            block, places = np.arange(len(self._subject)), task.rows
+        else:
+            block, places = np.unique(task.rows, return_inverse=True)
+        shape = len(task.schedule), len(places) if task.crossed else 1
+        rows = np.broadcast_to(places if task.crossed else places[:, None], shape)
+        flags = calling.tensors(self._subject.inputs)[0].new_zeros(rows.size, dtype=torch.uint8)
+        volleys = [volley for target in targets if (volley := self._volley(target, rows, flags)).pairs]
+        if self.graph and volleys:
+            volleys = self.graph.run(block, volleys, flags)
+        for volley in volleys:
+            flags[volley.pairs.ids] = self._plain_on(block).run(volley) | RAN_PLAINLY
+        return {"flags": flags.view(shape).cpu().numpy()}
+
+    def _volley(self, target: Target, rows: Integers, flags: Tensor) -> Volley:
+        """A target's pairs, less those whose fault leaves the stored number as it was, which are flagged."""
+        places, each = target.rows, rows.shape[1]
+        columns = places[:, None] * each + np.arange(each), np.arange(len(places)).repeat(each), rows[places]
+        pairs = Pairs(*(torch.from_numpy(column.ravel()).to(flags.device) for column in columns))
+        if target.site != "weight":
+            return Volley(target, None, pairs)
+        flaws = WeightFlaws(self._twin, target)
+        if not flaws.has_effect.all():
+            flags[pairs.of_faults(~flaws.has_effect).ids] = WITHOUT_EFFECT
+        return Volley(target, flaws, pairs.of_faults(flaws.has_effect))
+
+    def _plain_on(self, block: Integers) -> Plain:
+        if self._plain is None or not np.array_equal(self._plain[0], block):
+            outputs = self.graph.outputs_on(block) if self.graph else None
+            self._plain = block, Plain(self._twin, self._subject.take(block), outputs)
+        return self._plain[1]
