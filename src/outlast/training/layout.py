@@ -16,7 +16,11 @@ def fastest_layout(model: nn.Module, inputs: Inputs) -> Callable[[Inputs], Input
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
     if convolves and any(map(_is_images, calling.tensors(inputs))) and _is_indifferent(model, inputs):
         return partial(calling.each, _channels_last)
-    return lambda batch: batch
+    return _as_it_is
+
+
+def _as_it_is(batch: Inputs) -> Inputs:
+    return batch
 
 
 def _is_indifferent(model: nn.Module, inputs: Inputs) -> bool:
