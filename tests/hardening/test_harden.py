@@ -74,6 +74,7 @@ def test_the_scores_are_those_of_a_plain_loop():
     [
         (FLIPS, ["spare-bits", "spare-bits+guard-weights", "guard-weights"]),
         (FLIPS.sample(problem()[0]), ["spare-bits", "spare-bits+guard-weights", "guard-weights"]),
+        (Wear("bitflip", when=Exactly(fraction=0.05)), ["spare-bits+guard-weights", "guard-weights"]),
         (Wear("bitflip", "nodes", Exactly(1)), ["guard-activations"]),
         (DEAD, ["resample"]),
         (STUCK, ["resample", "resample(clip=2.0)"]),
@@ -84,6 +85,12 @@ def test_the_scores_are_those_of_a_plain_loop():
 def test_the_methods_tried_suit_the_wear(wear, recipes):
     model, x, y = problem()
     assert list(map(name_of, candidates(model, mission_for(model, wear, x, y, 0, (), 0)))) == recipes
+
+
+def test_by_default_the_weaker_codes_of_16_bit_weights_get_a_guard():
+    model, x, y = copy.deepcopy(problem())
+    wear = Wear("bitflip", when=Exactly(fraction=0.002))
+    assert name_of(harden(model.bfloat16(), (x, y), wear).methods) == "spare-bits+guard-weights"
 
 
 def test_by_default_bit_errors_meet_the_code_that_costs_no_storage(tmp_path):

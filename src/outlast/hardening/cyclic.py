@@ -4,6 +4,7 @@ A word's *syndrome* is the remainder of its protected bits, read as a polynomial
 It is 0 for a sound word, and otherwise depends on the error alone, so a table says what to flip back.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import combinations
@@ -24,6 +25,11 @@ class Layout:
     protected: range
     generator: int
     corrects: int
+
+    def chance_misled(self, rate: float) -> float:
+        """About the chance that a word has twice the errors that can be corrected, which may pass for few."""
+        length, errors = len(self.protected) + self.generator.bit_length() - 1, 2 * self.corrects
+        return math.comb(length, errors) * rate**errors
 
 
 # "spare-bits" keeps its check bits in the lowest bits of the mantissa; "secded" keeps them in a byte apart.

@@ -27,6 +27,8 @@ from outlast.training.resampled import require_time_to_drift
 Methods: TypeAlias = str | Method | Sequence[str | Method]
 Recipe: TypeAlias = tuple[Method, ...]
 
+_MISLED_WORDS = 0.01  # In a mission.
+
 
 def hardened(
     model: nn.Module,
@@ -116,7 +118,8 @@ def candidates(model: nn.Module, mission: Mission) -> list[Recipe]:
     recipes: list[Recipe] = [guards] if guards else []
     if in_bits.all():
         if in_weights.any() and _takes_spare_bits(model, mission):
-            recipes = [(SpareBits(),), (SpareBits(), *guards), *recipes]
+            alone = [(SpareBits(),)] if _code_is_enough(model, mission) else []
+            recipes = [*alone, (SpareBits(), *guards), *recipes]
     elif isinstance(mission.wear, Schedule):
         recipes += [(*guards, Retrain())]
     else:
@@ -129,6 +132,16 @@ def _takes_spare_bits(model: nn.Module, mission: Mission) -> bool:
     coded = {id(store.words) for store in stores_of(model) if store.code is not None}
     chosen = mission.parameters(model).values()
     return all(each.dtype in LAYOUTS[SpareBits.name] and id(each) not in coded for each in chosen)
+
+
+def _code_is_enough(model: nn.Module, mission: Mission) -> bool:
+    """Whether a wrong repair, which a guard would catch and a few runs may miss, is most unlikely."""
+    wear = mission.wear
+    if isinstance(wear, Schedule):  # One chip is scored exactly.
+        return True
+    rate = wear.expected(model, mission.horizon) / wear.components(model)
+    layouts, chosen = LAYOUTS[SpareBits.name], mission.parameters(model).values()
+    return sum(each.numel() * layouts[each.dtype].chance_misled(rate) for each in chosen) < _MISLED_WORDS
 
 
 def _typical_failures(model: nn.Module, wear: Wear | Schedule) -> Failures:
