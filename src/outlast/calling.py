@@ -1,8 +1,9 @@
 """Calling any model on any batch: a tensor, or a tuple or dict of tensors, with rows along axis 0."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,11 @@ from outlast.errors import InputError
 from outlast.products import fast_products
 
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+Model = TypeVar("Model", bound=nn.Module)
+
+# Once it has freed a block this large, glibc keeps freed activations for the next batch. Until then it may
+# hand them back to the system after every layer, and mapping them again can double a model's time.
+np.empty(31 * 2**20, np.uint8)
 
 
 def tensors(inputs: Inputs) -> list[Tensor]:
@@ -54,7 +60,13 @@ def batches(inputs: Inputs, size: int | None = None) -> Iterator[Inputs]:
         numbers = sum(each[:1].numel() * (1 if each.is_floating_point() else 64) for each in tensors(inputs))
         fitting = 2**16 // max(numbers, 1)
         size = min(max(fitting, min(4 * fitting, 64), 8), 1024)  # Under 64 rows, calls cost more than misses.
+        size = evened(size, count(inputs))
     return (take(inputs, slice(start, start + size)) for start in range(0, count(inputs), size))
+
+
+def evened(size: int, rows: int) -> int:
+    """A batch size near `size` that leaves no small batch at the end."""
+    return math.ceil(max(rows, 1) / max(round(rows / size), 1))
 
 
 def forward(model: Callable[..., Any], inputs: Inputs) -> Any:
@@ -110,6 +122,16 @@ def is_altered(module: nn.Module) -> bool:
     return any(hooks) or "forward" in vars(module)
 
 
+def set_mode(model: Model, *, training: bool) -> Model:
+    """`model.train(training)`, which an exported graph refuses, as its mode is built in."""
+    try:
+        model.train(training)
+    except NotImplementedError:
+        for module in model.modules():
+            module.training = training
+    return model
+
+
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch a model's mode, then give every submodule its own mode back."""
@@ -117,7 +139,7 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     if all(was_training == training for _, was_training in before):
         yield
         return
-    model.train(training)
+    set_mode(model, training=training)
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import cloudpickle
+import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError
@@ -18,29 +19,38 @@ Memo = dict[int, Any]
 
 def copied(model: Model, memo: Memo | None = None) -> Model:
     """`copy.deepcopy`, also for a model that is pruned, or has a wrapped `forward` or a hook."""
-    memo, modules = {} if memo is None else memo, list(model.modules())
-    attributes = [value for module in modules for value in vars(module).values()]
-    hooks = [
-        hook
-        for each in modules
-        for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
-    ]
-    memo.update({id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf})
+    memo = {} if memo is None else memo
+    parts = [part for module in model.modules() if not _copies_itself(module) for part in _parts(module)]
+    memo.update(
+        {id(each): each.detach().clone() for each in parts if isinstance(each, Tensor) and not each.is_leaf}
+    )
     try:
-        if id(model) not in memo and any(map(_is_local_function, attributes + hooks)):
+        if id(model) not in memo and any(map(_is_local_function, parts)):
             memo[id(model)] = _with_its_functions(model, memo)
-        return copy.deepcopy(model, memo)
+        with (
+            torch.no_grad()
+        ):  # TorchScript clones its weights, and gradients would flow back to the original.
+            return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise InputError(f"Cannot copy the model, so as to leave yours untouched: {error}") from error
+
+
+def _parts(module: nn.Module) -> list[Any]:
+    return [*vars(module).values(), *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def _copies_itself(value: object) -> bool:
+    """As tensors do, and scripted, exported and parametrised modules."""
+    return isinstance(value, Tensor | nn.Module) and hasattr(type(value), "__deepcopy__")
 
 
 def _is_local_function(value: object) -> bool:
     """`deepcopy` leaves these as they are, so they would go on running the original's weights."""
     if isinstance(value, partial | MethodType):
         return _is_local_function(value.func if isinstance(value, partial) else value.__func__)
-    return isinstance(value, FunctionType) and bool(
-        value.__closure__ or "<" in value.__qualname__ or value.__module__ == "__main__"
-    )
+    if not isinstance(value, FunctionType):
+        return False
+    return bool(value.__closure__) or "<" in value.__qualname__ or value.__module__ == "__main__"
 
 
 def _with_its_functions(model: nn.Module, memo: Memo) -> Any:
@@ -48,7 +58,7 @@ def _with_its_functions(model: nn.Module, memo: Memo) -> Any:
 
     class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> int | None:
-            if not isinstance(value, type | Tensor):
+            if not (isinstance(value, type) or _copies_itself(value)):
                 return None
             aside.append(copy.deepcopy(value, memo))
             return len(aside) - 1

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 _HAS_WIDE_VECTORS = torch._C._has_mkldnn and torch.backends.cpu.get_cpu_capability() == "AVX512"
 LARGE_PRODUCT = 2**21  # Multiplications. On fewer, oneDNN's 10 µs a call is more than it saves.
 _LARGE_LAYER = 2**14
+_NARROW = 32
 _run_body = getattr(torch.overrides, "redispatch_function", None)  # Older versions of PyTorch lack it.
 
 
@@ -27,7 +28,9 @@ def stacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     """Many layers at once: `[layers, rows, fan]` through `[layers, units, fan]`, in any memory layout."""
     layers, units, fan = weight.shape
     rows = input.shape[1]
-    is_large = rows * weight.numel() >= LARGE_PRODUCT and not torch.is_grad_enabled()
+    is_large = (
+        rows * weight.numel() >= LARGE_PRODUCT and min(units, fan) >= _NARROW and not torch.is_grad_enabled()
+    )
     if is_large and layers == 1:
         return linear(input[0], weight[0], None if bias is None else bias[0])[None]
     if is_large and input.transpose(0, 1).is_contiguous() and _suits(input, weight[0], None):
@@ -45,10 +48,7 @@ def stacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 def fast_products(model: nn.Module) -> AbstractContextManager[Any]:
     """A block in which the model's layers use `linear`, if any is large enough to repay watching for them."""
     is_large = any(each.ndim == 2 and each.numel() >= _LARGE_LAYER for each in model.parameters())
-    # Attention brings many rows to small layers, but for inference PyTorch has a fused path of its own.
-    attends = torch.is_grad_enabled() and any(
-        isinstance(each, nn.MultiheadAttention) for each in model.modules()
-    )
+    attends = any(isinstance(each, nn.MultiheadAttention) for each in model.modules())  # To many rows.
     return _Redirect() if _HAS_WIDE_VECTORS and (is_large or attends) else nullcontext()
 
 

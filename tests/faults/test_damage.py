@@ -359,3 +359,12 @@ def test_time_runs_forwards_and_only_inside_the_block():
             damaged.advance(0)
     with pytest.raises(InputError, match="has ended"):
         damaged.advance(20)
+
+
+def test_node_faults_reach_a_model_that_was_compiled_before():
+    model, x = network(), torch.randn(2, 20)
+    compiled = torch.compile(model, backend="eager")
+    healthy = compiled(x)
+    with damage(model, Wear("dead", "nodes", Exactly(fraction=1)).sample(model)):
+        assert not compiled(x).any()
+    assert torch.equal(compiled(x), healthy)

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import outlast
 from outlast.files.embedded import CENTRES
@@ -62,9 +63,16 @@ def test_lives(result, scheme, passes):
     assert not life["survivors"]
 
 
-def test_feedback_helps_early_and_drifts_if_teaching_was_short(studies):
-    early, errors = studies["tolerance"]["error"].xs(2000, level="passes"), studies["drift"]["error"][False]
-    assert [early[analysis.FEEDBACK], early[analysis.NO_FEEDBACK]] == pytest.approx([2.8, 4.4], rel=CLOSE)
+def test_feedback_helps_early(result):
+    early = result.runs["tolerance"].query("passes == 2000").groupby("scheme")["error"]
+    helped, alone = (early.get_group(each).to_numpy() for each in (analysis.FEEDBACK, analysis.NO_FEEDBACK))
+    assert stats.ttest_rel(helped, alone, alternative="less").pvalue < 0.01
+    # Only some six links have died by then, so a few runs sway the means.
+    assert min(stats.ttest_1samp(helped, 2.8).pvalue, stats.ttest_1samp(alone, 4.4).pvalue) > 0.01
+
+
+def test_feedback_drifts_if_teaching_was_short(studies):
+    errors = studies["drift"]["error"][False]
     ends = [errors[taught, passes] for taught in (64, 1024) for passes in (0, 20_000)]
     assert ends == pytest.approx([24.7, 69, 1.38, 1.15], rel=CLOSE)
 

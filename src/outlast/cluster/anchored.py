@@ -17,13 +17,14 @@ from outlast.cluster.feedback import Feedback, check_labels, learning
 from outlast.cluster.meanings import Meaning
 from outlast.cluster.stepper import WILD, Stepper
 from outlast.faults.words import computable, within
+from outlast.training.layout import fastest_layout
 
 ROUND = 64  # A round comes once in this many inputs, and replays as many anchors.
 # Shares of the error of a cluster that always gives its average answer: the least that is worth a step, and
 # the most that a step aims to remove. Aiming higher can throw a badly damaged deep network into saturation.
 _TOLERANCE, _AMBITION = 1e-3, 0.3
 _LONGEST_REST = 32  # Rounds between checks while nothing is wrong.
-_CONSENSUS_EVERY, _CONSENSUS_WEIGHT = 4, 0.05
+_CONSENSUS_EVERY, _CONSENSUS_WEIGHT = 8, 0.05
 _TEACHER_WEIGHT = 0.25
 
 
@@ -38,6 +39,7 @@ class AnchoredFeedback(Feedback):
         answers = computable(anchors.answers)
         self._ignorance = meaning.ignorance(answers)
         self._limit = WILD * float(answers.abs().max())
+        self._arranged = fastest_layout(cluster, anchors[:2][0])
         self._rounds = self._inputs_in_round = 0
         self._rest = [0] * cluster.runs
         self._next_check = [0] * cluster.runs
@@ -46,15 +48,14 @@ class AnchoredFeedback(Feedback):
         with torch.no_grad():
             answer = self.cluster.verdict(self.member_outputs(inputs), served=True)
         check_labels(labels, answer)
-        self.work.forward += len(answer)
-        self._inputs_in_round += len(answer)
+        rows = answer.shape[0]
+        self.work.forward += rows
+        self._inputs_in_round += rows
         if self._inputs_in_round >= ROUND or labels is not None:
             self._rounds, self._inputs_in_round = self._rounds + 1, 0
             if min(self._next_check) <= self._rounds:
                 with learning():
-                    self._heal(
-                        calling.take(inputs, slice(ROUND)), None if labels is None else labels[:ROUND].clone()
-                    )
+                    self._heal(inputs, labels)
         return answer
 
     def member_outputs(self, inputs: Inputs) -> Tensor:
@@ -80,21 +81,20 @@ class AnchoredFeedback(Feedback):
     def _heal(self, live: Inputs, labels: Tensor | None) -> None:
         self.optimiser.mend()
         size = min(ROUND, len(self.anchors))
-        inputs, recorded = self.anchors[
-            torch.arange(self._rounds * size, (self._rounds + 1) * size) % len(self.anchors)
-        ]
-        verdict = computable(self.cluster.verdict(self.member_outputs(inputs)))
+        inputs, recorded = self.anchors.going_round(self._rounds * size, size)
+        verdict = computable(self.cluster.verdict(self.member_outputs(self._arranged(inputs))))
         losses = self._by_run(self.meaning.distance(verdict, computable(recorded)))
-        error = losses.detach()
-        active = [self._check(run, each, size) for run, each in enumerate(error.tolist())]
+        errors = losses.tolist()
+        active = [self._check(run, error, size) for run, error in enumerate(errors)]
         if not any(active):
             return
 
         rows = 0
         if labels is not None or (self._rounds % _CONSENSUS_EVERY == 0 and self.cluster.size > 1):
-            losses, rows = losses + self._live_losses(live, labels), calling.count(live)
-        aim = error.clamp(max=_AMBITION * self._ignorance)
-        self.optimiser.learn(self._gradients(losses), aim, torch.tensor(active))
+            live, rows = calling.take(live, slice(ROUND)), min(calling.count(live), ROUND)
+            losses = losses + self._live_losses(live, None if labels is None else labels[:ROUND].clone())
+        aims = [min(error, _AMBITION * self._ignorance) for error in errors]
+        self.optimiser.learn(self._gradients(losses), aims, active)
         self.optimiser.mend()  # A step can turn a weight with a stuck exponent bit into an infinity.
         self.work.forward += rows * sum(active) / len(active)
         self.work.backward += (size + rows) * sum(active) / len(active)

@@ -14,7 +14,7 @@ FEWEST = 8
 MOST_BYTES = 256 * 2**20
 _LEVELS = 255
 # Inputs are kept exactly if rounding them to bytes would move the answers by more of their spread.
-_HARMLESS_ROUNDING, _SAMPLE = 0.05, slice(64)
+_HARMLESS_ROUNDING, _SAMPLE = 0.05, slice(32)
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,8 @@ class Anchors:
         # The answers are taken from the rounded inputs, so rounding adds no error to what is learnt.
         anchors = cls(codes, low, step, answer(calling.each(_decode, codes, low, step)))
         exact = answer(calling.take(chosen, _SAMPLE))
-        moved, spread = (
-            _typical_size(anchors.answers[_SAMPLE] - exact),
-            _typical_size(exact - exact.roll(1, 0)),
-        )
-        if not moved <= _HARMLESS_ROUNDING * spread:
+        moved = _typical_size(anchors.answers[_SAMPLE] - exact)
+        if not moved <= _HARMLESS_ROUNDING * _typical_size(exact - exact.roll(1, 0)):
             nothing = calling.each(lambda x: x.new_empty(0), chosen)
             anchors = cls(chosen, nothing, nothing, answer(chosen))
         if not anchors.answers.isfinite().all():
@@ -64,6 +61,12 @@ class Anchors:
 
     def __getitem__(self, rows: Tensor | slice) -> tuple[Inputs, Tensor]:
         return calling.each(_decode, calling.take(self.codes, rows), self.low, self.step), self.answers[rows]
+
+    def going_round(self, start: int, count: int) -> tuple[Inputs, Tensor]:
+        """`count` anchors from `start` on, where the first follows the last."""
+        start %= len(self)
+        stop = start + count
+        return self[slice(start, stop) if stop <= len(self) else torch.arange(start, stop) % len(self)]
 
 
 def _typical_size(rows: Tensor) -> Tensor:

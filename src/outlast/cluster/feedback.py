@@ -14,8 +14,11 @@ from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.meanings import Meaning
 from outlast.errors import InputError
+from outlast.products import fast_products
 from outlast.training.losses import as_outputs, checked_loss
 from outlast.training.rules import Rule
+
+_FEW_NUMBERS = 2**12  # A batch with fewer is unlikely to make a large product.
 
 
 @contextmanager
@@ -51,6 +54,7 @@ class Feedback(ABC):
             raise InputError("No parameter requires a gradient, so none can heal. Call requires_grad_().")
         if any(weight.is_inference() for weight in self.weights):
             raise InputError("The model was built in inference mode, so it cannot learn. Build it outside.")
+        self._products = fast_products(cluster)
 
     @abstractmethod
     def serve(self, inputs: Inputs, labels: Tensor | None) -> Tensor:
@@ -58,7 +62,10 @@ class Feedback(ABC):
 
     def member_outputs(self, inputs: Inputs) -> Tensor:
         """The outputs that the judge gets to see."""
-        return member_outputs(self.cluster, inputs)
+        if isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.numel() < _FEW_NUMBERS:
+            return member_outputs(self.cluster, inputs)
+        with self._products:
+            return member_outputs(self.cluster, inputs)
 
     def state(self) -> dict[str, Any]:
         """Everything that changes as it serves, apart from the cluster."""

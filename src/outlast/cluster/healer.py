@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,12 @@ from outlast.cluster.health import Health
 from outlast.cluster.meanings import MEANINGS, meaning_of
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
 from outlast.faults.words import computable
+from outlast.products import fast_products
 from outlast.training.rules import Adam, Rule
 
 _SET_ASIDE = 8  # One anchor in this many is never learnt from, and so can tell the cluster's health.
 _BATCH = 64
+_is_training = attrgetter("training")
 
 
 @dataclass(frozen=True)
@@ -69,27 +72,31 @@ class Healer:
         self._adopt(model)
         inputs = calling.as_inputs(inputs, model)
         with self._serving(), learning(), torch.no_grad():
-            first = calling.take(inputs, slice(_BATCH))
+            first = calling.take(inputs, slice(2 if feedback == "anchors" else _BATCH))
             if not self.cluster.stacked:
                 _require_one_output(self.cluster.members[0], first)
             healthy = calling.forward(self.cluster.member_outputs, calling.each(torch.clone, first))[0]
-            answer = partial(self._in_batches, partial(member_outputs, self.cluster))
-            kept = Anchors.record(answer, inputs, anchors, seed) if feedback == "anchors" else None
+            kept = None
+            if feedback == "anchors":
+                answer = partial(self._in_batches, partial(member_outputs, self.cluster))
+                with fast_products(self.cluster):
+                    kept = Anchors.record(answer, inputs, anchors, seed)
             meaning = meaning_of(task, healthy if kept is None else kept.answers)
             self._commission(kept, _Habits(meaning, healthy.ndim == 1, _axes(inputs)), rule)
 
     def __call__(self, inputs: Inputs, labels: Tensor | None = None) -> Tensor:
         """Answer a batch, then learn. Give `labels` whenever there are any."""
         inputs = self._as_batch(inputs)
-        if not calling.count(inputs):
+        if not (rows := calling.count(inputs)):
             return calling.call(self.cluster, inputs).detach()
+        if labels is not None:
+            labels = calling.with_rows(
+                torch.as_tensor(labels, device=calling.tensors(inputs)[0].device), rows
+            )
+            labels = labels if labels.is_floating_point() else labels.long()
         with self._serving():
-            if labels is not None:
-                labels = torch.as_tensor(labels, device=calling.tensors(inputs)[0].device)
-                labels = calling.with_rows(labels, calling.count(inputs))
-                labels = labels if labels.is_floating_point() else labels.long()
             answer = self._feedback.serve(inputs, labels)
-        self.work.served += calling.count(inputs)
+        self.work.served += rows
         return answer[..., 0] if self._habits.flat else answer
 
     def answer(self, inputs: Inputs) -> Tensor:
@@ -140,13 +147,15 @@ class Healer:
         healer.cluster.load_state_dict(saved)
         for name, parameter in healer.cluster.named_parameters():
             parameter.requires_grad_(name in state["learning"])
-        healer._commission(state["anchors"] and Anchors(**state["anchors"]), _Habits(**state["habits"]), rule)
+        with healer._serving():
+            anchors = state["anchors"] and Anchors(**state["anchors"])
+            healer._commission(anchors, _Habits(**state["habits"]), rule)
         healer._feedback.resume(state["feedback"])
         return healer
 
     def _adopt(self, model: nn.Module) -> None:
         self.cluster = model if isinstance(model, Cluster) else Cluster([model])
-        self._modules = list(self.cluster.members.modules())
+        self._modules = [module for member in self.cluster.members for module in member.modules()]
 
     def _commission(self, anchors: Anchors | None, habits: _Habits, rule: Rule | None) -> None:
         self._anchors, self._habits, self._rule = anchors, habits, rule
@@ -186,7 +195,7 @@ class Healer:
 
     def _serving(self) -> AbstractContextManager[None]:
         """Dropout and batch statistics off, whatever mode the model was left in."""
-        if any(module.training for module in self._modules):
+        if any(map(_is_training, self._modules)):
             return calling.in_mode(self.cluster, training=False)
         return nullcontext()
 

@@ -1,6 +1,7 @@
 """The healer's optimiser, which needs no learning rate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,88 +27,90 @@ class Stepper(Lean):
     With `stacked` axes (runs, members), each run moves exactly as it would alone.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], stacked: tuple[int, ...]) -> None:
-        super().__init__(parameters, {"stacked": stacked, "groups": _grouped(parameters)})
-        for group in self.defaults["groups"]:
-            healthy = [self._by_network(computable(weight.detach())) for weight in parameters[group]]
+    def __init__(self, weights: Sequence[Tensor], stacked: tuple[int, ...]) -> None:
+        super().__init__(weights, {})
+        self._weights, self._networks, self._groups = weights, stacked or (1, 1), _grouped(weights)
+        # A group's state is kept under its first tensor, and what all share under the very first.
+        for group in self._groups:
+            healthy = [computable(weight.detach()).reshape(*self._networks, -1) for weight in weights[group]]
             scales = torch.stack([each.square().mean(-1).sqrt() for each in healthy], -1)
-            self.state[parameters[group.start]] = {
+            self.state[weights[group.start]] = {
                 "scales": scales.clamp(min=_SMALLEST_SCALE),
                 "limits": [max(WILD * float(each.abs().max()), 1) for each in healthy],
                 "mean": torch.zeros_like(joined := torch.cat(healthy, -1)),
                 "power": torch.zeros_like(joined),
             }
-        shared = self.state[parameters[0]]
-        shared |= {
-            name: torch.zeros_like(shared["scales"][:, :1, :1]) for name in ("error", "slope", "steps")
-        }
+        shared = self.state[weights[0]]
+        for name in ("error", "slope", "steps"):
+            shared[name] = torch.zeros_like(shared["scales"][:, :1, :1])
 
-    @property
-    def _weights(self) -> list[Tensor]:
-        return self.param_groups[0]["params"]  # type: ignore[no-any-return]
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {
+            name: vars(self)[name] for name in ("_weights", "_networks", "_groups")
+        }
 
     def mend(self) -> bool:
         """Zero the wild weights, if there are any."""
-        weights = self._weights
-        limits = [
-            limit for group in self.defaults["groups"] for limit in self.state[weights[group.start]]["limits"]
-        ]
-        wild = [
-            (weight, limit)
-            for weight, limit in zip(weights, limits, strict=True)
-            if not within(weight, limit)
-        ]
+        limits = [limit for group in self._groups for limit in self._state_of(group)["limits"]]
+        wild = [pair for pair in zip(self._weights, limits, strict=True) if not within(*pair)]
         if wild:
-            self.step(wild=wild)
+            self.step(partial(_zero_beyond, wild))
         return bool(wild)
 
-    def learn(self, gradients: Sequence[Tensor], error: Tensor, active: Tensor) -> None:
-        """Take a step in the runs that are `active`. `error` is what each run's step should reduce."""
-        like = self.state[self._weights[0]]["steps"]
-        self.step(lesson=(gradients, error.to(like).view_as(like), active.to(like).view_as(like)))
+    def learn(self, gradients: Sequence[Tensor], errors: Sequence[float], active: Sequence[bool]) -> None:
+        """Take a step in the runs that are `active`. `errors` are what each run's step should reduce."""
+        by_run = self.state[self._weights[0]]["steps"].new_tensor([errors, active]).view(2, -1, 1, 1)
+        self.step(partial(self._move, gradients, *by_run))
 
-    def step(self, closure: None = None, *, wild: Sequence[Any] = (), lesson: Any = None) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], None]) -> None:  # type: ignore[override]
         """All writes happen here, where the step hooks of stuck faults and error codes can see them."""
         with torch.no_grad():
-            for weight, limit in wild:
-                weight.copy_(torch.where(weight.abs() <= limit, weight, 0))
-            if lesson is not None:
-                self._move(*lesson)
+            closure()
 
     def _move(self, gradients: Sequence[Tensor], error: Tensor, active: Tensor) -> None:
-        weights, groups = self._weights, self.defaults["groups"]
-        shared = self.state[weights[0]]
+        shared = self.state[self._weights[0]]
         fast = active * _FORGETTING
         slow = active / shared["steps"].add_(active).clamp(1, 1 / _SLOW_FORGETTING)
-        found = [self._direction(weights[group], gradients[group], fast, slow) for group in groups]
-        shared["slope"].lerp_(torch.stack([slope for _, slope in found]).sum(0), fast)
+        found = [
+            self._direction(self._state_of(group), gradients[group], fast, slow) for group in self._groups
+        ]
+        directions, (slope, *more) = zip(*found, strict=True)
+        shared["slope"].lerp_(sum(more, slope), fast)
         shared["error"].lerp_(error.nan_to_num(0, 0), fast)
         polyak = _BOLDNESS * shared["error"] / shared["slope"].clamp(min=1e-30)
         length = active * polyak.clamp(max=_LONGEST_STEP)
-        for group, (directions, _) in zip(groups, found, strict=True):
-            lengths = (length * self.state[weights[group.start]]["scales"]).split(1, -1)
-            for weight, direction, own in zip(weights[group], directions, lengths, strict=True):
-                weight.sub_(direction.mul_(own).view(weight.shape))
+        for group, (direction, parts) in zip(self._groups, directions, strict=True):
+            direction.mul_(length)
+            weights = list(self._weights[group])
+            torch._foreach_sub_(weights, list(map(Tensor.view_as, parts, weights)))
 
     def _direction(
-        self, weights: Sequence[Tensor], gradients: Sequence[Tensor], fast: Tensor, slow: Tensor
-    ) -> tuple[Sequence[Tensor], Tensor]:
-        """Adam's direction for a group of tensors, and each run's slope along the gradient alone.
+        self, state: dict[str, Any], gradients: Sequence[Tensor], fast: Tensor, slow: Tensor
+    ) -> tuple[tuple[Tensor, Sequence[Tensor]], Tensor]:
+        """Adam's direction for a group, whole and by tensor, and each run's slope along the gradient alone.
 
         The slope along the momentum would vanish in a swing, and so lengthen the very steps that cause it.
         """
-        state, pieces = self.state[weights[0]], [self._by_network(each.to_dense()) for each in gradients]
-        sizes = [piece.shape[-1] for piece in pieces]
+        pieces = [
+            (each.to_dense() if each.is_sparse else each).reshape(*self._networks, -1) for each in gradients
+        ]
         gradient = computable(torch.cat(pieces, -1)).nan_to_num_(0, 0, 0).clamp_(-1e15, 1e15)
         state["mean"].lerp_(gradient, fast.to(gradient))
         squares = gradient.square_()
         evening = state["power"].lerp_(squares, slow.to(gradient)).clamp_(min=1e-24).rsqrt()
-        slopes = torch.stack([each.sum(-1) for each in squares.mul_(evening).split(sizes, -1)], -1)
-        slope = (slopes * state["scales"]).sum((1, 2), keepdim=True).to(fast)
-        return evening.mul_(state["mean"]).split(sizes, -1), slope
+        parts = evening.split_with_sizes([piece.shape[-1] for piece in pieces], -1)
+        torch._foreach_mul_(parts, state["scales"][..., None].unbind(2))
+        slope = squares.mul_(evening).sum((1, 2), keepdim=True).to(fast)
+        return (evening.mul_(state["mean"]), parts), slope
 
-    def _by_network(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(*(self.defaults["stacked"] or (1, 1)), -1)
+    def _state_of(self, group: slice) -> dict[str, Any]:
+        state: dict[str, Any] = self.state[self._weights[group.start]]
+        return state
+
+
+def _zero_beyond(wild: Sequence[tuple[Tensor, float]]) -> None:
+    for weight, limit in wild:
+        weight.copy_(torch.where(weight.abs() <= limit, weight, 0))
 
 
 def _grouped(tensors: Sequence[Tensor]) -> list[slice]:

@@ -26,11 +26,11 @@ class Analog:
     def __init__(self, hits: Hits, marks: Marks, stored: Tensor) -> None:
         self._marks, self._struck = marks, 0
         drifts = np.flatnonzero(hits["decay"]) if hits.uses("decay") else np.empty(0, int)
-        self._drifts, self._drifting_cells = hits[drifts], marks.cells(drifts)
+        self._drifts, self._drifting_cells = hits[drifts], marks.turns.cells(drifts)
         self._shown = self._unfaded = stored.new_empty(0)
         self._learnt = computable(self._shown)
         learns = np.zeros(len(hits), bool)
-        learns[marks.cells(np.flatnonzero(np.broadcast_to(is_analog(hits), len(hits))))] = True
+        learns[marks.turns.cells(np.flatnonzero(np.broadcast_to(is_analog(hits), len(hits))))] = True
         self._learns = torch.from_numpy(learns).to(stored.device)
 
     @property
@@ -44,7 +44,7 @@ class Analog:
         learns = self._learns[: len(found)]
         written = learns & (as_words(found) != as_words(self._shown))
         if written.any():
-            gain = torch.as_tensor(at(self._marks.gain, self._marks.latest(self._struck)))
+            gain = torch.as_tensor(at(self._marks.gain, self._marks.turns.latest(self._struck)))
             written &= gain != 0
             step = computable(found) - computable(self._shown)
             self._learnt = torch.cat([self._learnt, step.new_zeros(len(step) - len(self._learnt))])
@@ -74,7 +74,7 @@ class Analog:
         taught.copy_(torch.where(self._learnt == 0, taught, stored_as(taught + self._learnt, clean.dtype)))
 
     def _read(self, memory: Memory) -> Tensor:
-        return memory.numbers(memory.words[memory.places[self._marks.first(self._struck)]])
+        return memory.numbers(memory.words[memory.places[self._marks.turns.first(self._struck)]])
 
     def _write(self, memory: Memory, values: Tensor) -> None:
-        memory.words[memory.places[self._marks.first(self._struck)]] = handy(as_words(values))
+        memory.words[memory.places[self._marks.turns.first(self._struck)]] = handy(as_words(values))

@@ -1,6 +1,7 @@
 """Putting a schedule's failures into a live model, and taking them out again."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -103,6 +104,10 @@ class Damage:
             for output in self._outputs:
                 undo.enter_context(output.source.register_forward_hook(_Hook(output.after_source)))
                 undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
+            if (
+                self._outputs and "torch._dynamo" in sys.modules
+            ):  # Code compiled earlier would skip the hooks.
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
             if self._weights and not isinstance(self.model, torch.jit.ScriptModule):
                 undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))
             _IN_FORCE.append(self)
@@ -132,6 +137,7 @@ class Damage:
 
 
 _IN_FORCE: list[Damage] = []
+_GLANCES = {"__get__", "data_ptr", "is_inference", "numel", "dim", "size"}  # These read no value.
 
 
 @cache
@@ -170,7 +176,7 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function.__name__ not in ("__get__", "data_ptr", "is_inference") or isinstance(result, Tensor):
+        if function.__name__ not in _GLANCES or isinstance(result, Tensor):
             for argument in (*args, *(kwargs or {}).values()):
                 self.seen.update(map(id, argument if isinstance(argument, list | tuple) else [argument]))
         return result

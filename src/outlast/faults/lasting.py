@@ -57,7 +57,7 @@ class _Masked(Lasting):
 
     def _take_in(self, struck: int) -> None:
         marks = self._marks
-        for rows in marks.rounds(self._struck, struck):
+        for rows in marks.turns.rounds(self._struck, struck):
             places, keep = self._memory.places[rows], at(marks.keep, rows)
             self._free[places], self._gain[places] = keep, at(marks.gain, rows)
             if self._held is not None:
@@ -79,7 +79,7 @@ class _Scattered(Lasting):
     """The failed words alone."""
 
     def _take_in(self, struck: int) -> None:
-        marks, rows = self._marks, self._marks.latest(struck)
+        marks, rows = self._marks, self._marks.turns.latest(struck)
         self._places, self._free = self._memory.places[rows], at(marks.keep, rows)
         self._held: Any = at(marks.toggle, rows) & ~self._free
         self._index = torch.tensor(marks.index[rows], device=self._memory.stored.device)

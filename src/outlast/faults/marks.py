@@ -1,6 +1,5 @@
 """What a tensor's hits do to its stored words, worked out before any of them strikes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from outlast.faults.columns import Rows
 from outlast.faults.records import Hits
-from outlast.faults.words import as_words, handy, rounds, stored_as
+from outlast.faults.repeats import Repeats, Turns
+from outlast.faults.words import as_words, handy, stored_as
 
 CROWDED = 1 / 16  # If this share of a tensor fails, a pass over all of it beats gathering and scattering.
 SMALL = 2**16  # As it does if the tensor has no more elements than this.
@@ -26,55 +26,13 @@ class Marks:
     def __init__(self, hits: Hits, stored: Tensor) -> None:
         self.index = hits["index"]
         keep, toggle, gain = *_bitwise(hits, stored), hits.packed("gain")
-        self.repeats = _has_repeats(self.index, stored.numel())
-        if self.repeats:
-            self._number_cells()
-            keep, toggle, gain = self._compounded(keep, toggle, gain)
+        self.holds = bool(np.count_nonzero(keep != -1))
+        self.turns = Repeats(self.index) if _has_repeats(self.index, stored.numel()) else Turns()
+        if isinstance(self.turns, Repeats) and (self.holds or hits.uses("gain")):
+            keep, toggle, gain = _compounded(self.turns, len(hits), keep, toggle, gain)
         wide = np.float64 if stored.dtype == torch.float64 else np.float32
         self.keep, self.toggle = _for_use_with(stored, keep), _for_use_with(stored, toggle)
         self.gain = _for_use_with(stored, gain, wide)
-        self.holds = bool(np.count_nonzero(keep != -1)) if keep.ndim else self.keep != -1
-
-    def rounds(self, start: int, stop: int) -> Sequence[Rows]:
-        """These hits in batches, none of which strikes a word twice."""
-        return (
-            [rows + start for rows in rounds(self.index[start:stop])]
-            if self.repeats
-            else [slice(start, stop)]
-        )
-
-    def first(self, stop: int) -> Rows:
-        """The first hit on each word that is struck before `stop`."""
-        return self._firsts[: self._firsts.searchsorted(stop)] if self.repeats else slice(stop)
-
-    def latest(self, stop: int) -> Rows:
-        """The latest hit before `stop` on each of the same words."""
-        if not self.repeats:
-            return slice(stop)
-        rows = np.zeros(self._firsts.searchsorted(stop), int)
-        np.maximum.at(rows, self._cells[:stop], np.arange(stop))
-        return rows
-
-    def cells(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Where the words of these hits stand in `first` and `latest`."""
-        return self._cells[rows] if self.repeats else rows
-
-    def _number_cells(self) -> None:
-        _, firsts, cells = np.unique(self.index, return_index=True, return_inverse=True)
-        self._firsts = np.sort(firsts)
-        self._cells = self._firsts.searchsorted(firsts)[cells]
-
-    def _compounded(self, *columns: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-        keep, toggle, gain = (np.broadcast_to(each, len(self.index)).copy() for each in columns)
-        previous = self._firsts.copy()
-        for rows in rounds(self.index)[1:]:
-            earlier = previous[self._cells[rows]]
-            forced = keep[rows] & ~keep[earlier]
-            toggle[rows] = toggle[rows] & ~forced | toggle[earlier] & forced
-            keep[rows] &= keep[earlier]
-            gain[rows] *= gain[earlier]
-            previous[self._cells[rows]] = rows
-        return keep, toggle, gain
 
 
 def at(marks: Any, rows: Rows) -> Any:
@@ -92,6 +50,17 @@ def _bitwise(hits: Hits, stored: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
     if hits.uses("hold"):
         toggle = toggle & ~hold | hits.packed("held")
     return keep, toggle.astype(words)
+
+
+def _compounded(repeats: Repeats, count: int, *own: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    keep, toggle, gain = (np.broadcast_to(each, count).copy() for each in own)
+    for rows in repeats.rounds(0, count)[1:]:
+        earlier = repeats.previous[rows]
+        forced = keep[rows] & ~keep[earlier]
+        toggle[rows] = toggle[rows] & ~forced | toggle[earlier] & forced
+        keep[rows] &= keep[earlier]
+        gain[rows] *= gain[earlier]
+    return keep, toggle, gain
 
 
 def _has_repeats(index: NDArray[np.int64], size: int) -> bool:

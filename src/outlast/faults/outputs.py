@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from outlast.calling import main_output
 from outlast.errors import InputError
+from outlast.faults.columns import Rows
 from outlast.faults.components import nodes_of
-from outlast.faults.targets import Target, require_inside, require_width
-from outlast.faults.words import corrupt, fading, rounds, width
+from outlast.faults.records import Target
+from outlast.faults.repeats import Repeats
+from outlast.faults.targets import require_inside, require_width
+from outlast.faults.words import corrupt, fading, width
 
 
 class OutputFaults:
@@ -20,7 +23,8 @@ class OutputFaults:
         self.name, self.hits = target.name, target.hits
         self.struck = self.without_effect = self.calls = 0
         self._now = 0.0
-        self._rounds: list[np.ndarray] = []
+        self._rounds: list[Rows] = []
+        self._turns = Repeats(target.hits["index"])
         nodes = nodes_of(model, target.name) if target.site == "node" else None
         self._axis = nodes.axis if nodes else None
         self.source = nodes.layer if nodes else model.get_submodule(target.name)
@@ -33,7 +37,7 @@ class OutputFaults:
         """Put the hits up to `now` in force."""
         due = int(np.searchsorted(self.hits["time"], now, side="right"))
         if due != self.struck:
-            self._rounds = rounds(self.hits["index"][:due])
+            self._rounds = self._turns.rounds(0, due)
         self.struck, self._now = due, now
 
     def after_source(self, *_: Any) -> None:

@@ -86,7 +86,7 @@ class WeightFaults:
         """Give every failed element its clean value back."""
         if not self.struck:
             return
-        first = self._marks.first(self.struck)
+        first = self._marks.turns.first(self.struck)
         clean, is_converted = self._before[first], self._is_converted()
         if not is_converted:
             self._follow()
@@ -102,7 +102,7 @@ class WeightFaults:
 
     def _strike_until(self, due: int) -> None:
         words, places = self._memory.words, self._memory.places
-        batches = self._marks.rounds(self.struck, due)
+        batches = self._marks.turns.rounds(self.struck, due)
         for number, rows in enumerate(batches):
             own = places[rows]
             self._before[rows] = words[own]

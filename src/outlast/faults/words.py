@@ -49,7 +49,7 @@ def peak(values: Tensor) -> float:
 
 def within(values: Tensor, limit: float) -> bool:
     """Whether no number is NaN or beyond ± the limit."""
-    low, high = torch.aminmax(values.detach())
+    low, high = torch.aminmax(values.detach() if values.requires_grad else values)
     return -limit <= low.item() and high.item() <= limit
 
 
@@ -101,13 +101,3 @@ def corrupt(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
 def fading(hits: Hits, now: float) -> np.ndarray:
     """The share of its value that each drifting number still shows."""
     return np.asarray((1 + (now - hits["time"]) / hits["timescale"]) ** -hits["decay"])
-
-
-def rounds(index: np.ndarray) -> list[np.ndarray]:
-    """Row numbers, split so that no group hits a place twice and the hits on one place stay in order."""
-    groups, pending = [], np.argsort(index, kind="stable")
-    while len(pending):
-        is_first = np.diff(index[pending], prepend=-1) != 0
-        groups.append(pending[is_first])
-        pending = pending[~is_first]
-    return groups

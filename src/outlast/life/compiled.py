@@ -55,9 +55,10 @@ class KernelRig(Rig):
         self._learning = Learning(rule.learning_rate, rule.momentum, feedback="judge")
         self._test = test.numpy()
 
-    def serve_until(self, time: int) -> None:
+    def serve_until(self, time: int) -> bool:
         self._networks.present(self._patterns, time, self._learning)
         self._networks.advance(time)
+        return True
 
     def answers(self) -> Tensor:
         return torch.from_numpy(self._networks.judged(self._test))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from outlast import calling
@@ -21,7 +20,7 @@ from outlast.life.strategies import Strategy
 
 # One network makes a cluster of copies, on as much hardware as triple redundancy.
 COPIES = 3
-_BYTES_PER_FAILURE, _BYTES_PER_WEIGHT = 300, {False: 24, True: 48}
+_BYTES_PER_FAILURE, _BYTES_PER_WEIGHT = 100, {False: 24, True: 48}
 
 
 @dataclass(frozen=True)
@@ -48,26 +47,29 @@ class Design:
 
     def cluster(self) -> Cluster:
         """Fresh hardware for one run."""
-        return Cluster(map(copied, self.members), self.strategy.judge).eval()
+        return calling.set_mode(Cluster(map(copied, self.members), self.strategy.judge), training=False)
 
-    def healer(self, cluster: Cluster, inputs: Inputs, service: Service) -> Healer | None:
-        """The strategy's healer, if it has one. All that it is given is the cluster and unlabelled inputs."""
-        if (feedback := self.strategy.feedback) is None:
-            return None
-        anchors, rule, task = self.strategy.anchors, self.strategy.rule, service.task
+    def healer(self, cluster: Cluster, inputs: Inputs, service: Service) -> Healer:
+        """For a strategy with feedback. All that it is given is the cluster and unlabelled inputs."""
+        strategy = self.strategy
+        assert strategy.feedback is not None
         return Healer(
-            cluster, inputs, task=task, feedback=feedback, anchors=anchors, rule=rule, seed=service.seed
+            cluster,
+            inputs,
+            task=service.task,
+            feedback=strategy.feedback,
+            anchors=strategy.anchors,
+            rule=strategy.rule,
+            seed=service.seed,
         )
 
     def storage_bytes(self, service: Service) -> int:
         """Weights, buffers, anchors and the optimiser's state."""
-        cluster = self.cluster()
-        held = storage_bytes(cluster.members)
-        if (healer := self.healer(cluster, service.stream, service)) is None:
+        held = sum(map(storage_bytes, self.members))
+        if self.strategy.feedback is None:
             return held
-        healer(
-            calling.take(service.stream, slice(1))
-        )  # PyTorch's optimisers make their state in the first step.
+        healer = self.healer(self.cluster(), service.stream, service)
+        healer(calling.take(service.stream, slice(1)))  # Adam makes its state in the first step.
         return held + healer.storage_bytes
 
 
@@ -87,8 +89,6 @@ def designs_for(
     chosen = [networks_for(strategy, len(networks)) for strategy in strategies]
     needed = [(s.hardening, place) for s, places in zip(strategies, chosen, strict=True) for place in places]
     prepared = hardened_networks(needed, networks, wear, service, jobs.progress)
-    sample = calling.take(service.test, slice(2))
-    prepared = {order: _in_fastest_layout(network, sample) for order, network in prepared.items()}
     designs = []
     for strategy, places in zip(strategies, chosen, strict=True):
         members = [prepared[strategy.hardening, place] for place in places]
@@ -96,18 +96,6 @@ def designs_for(
         size = sum(_parameters(networks[place]) for place in places) / _parameters(networks[0])
         designs.append(Design(strategy, members, wears, size))
     return designs
-
-
-def _in_fastest_layout(network: nn.Module, sample: Inputs) -> nn.Module:
-    """Convolutions run up to twice as fast with channels innermost, if the model's own code can take that."""
-    if not any(isinstance(module, nn.Conv2d) for module in network.modules()):
-        return network
-    try:
-        rearranged: nn.Module = copied(network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        calling.predict(rearranged, sample)
-    except RuntimeError:
-        return network
-    return rearranged
 
 
 def _parameters(network: nn.Module) -> int:

@@ -52,10 +52,12 @@ class Fleet(Cluster):
 
     def member_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
         (inputs,) = args
+        rows, streams = inputs.shape[:2]
         for stack in self._stacks:
-            stack.streams = inputs.shape[1]
-        outputs = calling.main_output(self.members[0](inputs.transpose(0, 1).flatten(0, 1)))
-        return outputs.view(*self.stacked, len(inputs), -1).permute(1, 2, 0, 3)
+            vars(stack)["streams"] = streams  # A module's own `__setattr__` takes longer than a small layer.
+        (member,) = self.members
+        outputs = calling.main_output(member(inputs.transpose(0, 1).flatten(0, 1)))
+        return outputs.view(*self.stacked, rows, -1).permute(1, 2, 0, 3)
 
     def gather(self, targets: Sequence[Sequence[Sequence[Target]]]) -> list[Target]:
         """The failures of each member of each run, as failures of the stacks."""
@@ -82,12 +84,13 @@ class _Stack(nn.Module):
         self.bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers], runs)
 
     def forward(self, x: Tensor) -> Tensor:
-        networks, (units, fan) = self.weight.shape[:2].numel(), self.weight.shape[2:]
+        weight, bias = self.weight, self.bias
+        runs, members, units, fan = weight.shape
         if x.ndim == 2:  # Networks that read the same rows share one product.
             x = x.reshape(self.streams, -1, fan)
-        bias = None if self.bias is None else self.bias.view(len(x), -1)
-        y = stacked_linear(x, self.weight.view(len(x), -1, fan), bias)
-        return y.mT.reshape(networks, units, -1).mT
+        layers = x.shape[0]
+        y = stacked_linear(x, weight.view(layers, -1, fan), None if bias is None else bias.view(layers, -1))
+        return y.mT.reshape(runs * members, units, -1).mT
 
 
 def _stacked(tensors: Sequence[Tensor], runs: int) -> nn.Parameter:

@@ -23,6 +23,7 @@ from outlast.life.service import Service
 from outlast.life.simulation import Simulation, checkpoints, simulate
 from outlast.life.strategies import DEFAULT, Strategy, as_strategies
 from outlast.scores import Scorer
+from outlast.training.layout import fastest_layout
 
 _BYTES_PER_RUN = 100_000  # Its rows in the tables, and its share of the bootstrap.
 
@@ -94,7 +95,10 @@ def lifetime(
         networks=len(networks),
         trained_here=trained_here,
     )
-    service = Service(served.inputs, served.targets, *test.pair, horizon, seed, drop)
+    arranged = fastest_layout(Cluster(networks), test.inputs)
+    service = Service(
+        arranged(served.inputs), served.targets, arranged(test.inputs), test.pair[1], horizon, seed, drop
+    )
     designs = designs_for(chosen, networks, wear, service, jobs)
     times = checkpoints(horizon, failures)
     lives = simulate(Simulation(designs, service, times, scorer, reference, share), runs, jobs)
@@ -113,7 +117,7 @@ def _check(wear: object, horizon: int | None, runs: int, seed: int, drop: float)
 
 def _private_copy(network: nn.Module) -> nn.Module:
     """A model that is frozen whole was only made ready to deploy, and may heal."""
-    network = copied(network).eval()
+    network = calling.set_mode(copied(network), training=False)
     if not any(each.requires_grad for each in network.parameters()):
         for each in network.parameters():
             each.requires_grad_(each.is_floating_point())

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +20,11 @@ from outlast.life.design import Design
 from outlast.life.fleet import Fleet
 from outlast.life.runs import Runs
 from outlast.life.service import Service
+from outlast.products import fast_products
 
 _SAMPLE = slice(16)
 _FLEET_WEIGHTS, _FLEET_RUNS = 2**18, 8  # So that a fleet and its optimiser stay in the cache.
+_FLEET_ACTIVATIONS = 2**19
 
 
 class Rig(ABC):
@@ -36,8 +39,8 @@ class Rig(ABC):
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None: ...
 
     @abstractmethod
-    def serve_until(self, time: int) -> None:
-        """Serve the whole batches before `time`, and put the failures up to then in force."""
+    def serve_until(self, time: int) -> bool:
+        """Serve the whole batches and meet the failures up to `time`. Say if the answers may differ now."""
 
     @abstractmethod
     def answers(self) -> Tensor:
@@ -60,25 +63,31 @@ class PlainRig(Rig):
         self._runs, self._strategy = runs, design.strategy
         self._labels = service.labels if design.strategy.teacher else None
         self._cluster, targets = self._build(design, runs.schedules)
-        self._healer = design.healer(self._cluster, self._for_all_runs(service.stream), service)
+        self._healer = None
+        if design.strategy.feedback:
+            self._healer = design.healer(self._cluster, self._for_all_runs(service.stream), service)
         self._damaged = cleanup.enter_context(Damage(self._cluster, targets))
-        self._advance = scrubbing.advance if _is_altered(design) else Damage.advance
+        is_altered = any(map(calling.is_altered, nn.ModuleList(design.members).modules()))
+        self._advance = scrubbing.advance if is_altered else Damage.advance
+        self._reacts = self._healer is not None or design.strategy.judge == "weighted"
+        self._ages = is_altered or any(target.hits.uses("decay") for target in targets)
+        self._products = fast_products(self._cluster)
         self._served = 0
 
-    def serve_until(self, time: int) -> None:
-        size = self._strategy.batch_size
-        reacts = self._healer is not None or self._strategy.judge == "weighted"
-        while reacts and self._served + size <= time:
+    def serve_until(self, time: int) -> bool:
+        service, size, failed = self._runs.service, self._strategy.batch_size, self._damaged.failed
+        while self._reacts and self._served + size <= time:
             rows = self._places(torch.from_numpy(self._runs.rows(self._served, self._served + size)))
             self._served += size
             self._advance(self._damaged, max(self._served - 1, self._damaged.time))
-            inputs = calling.take(self._runs.service.stream, rows)
+            inputs = calling.take(service.stream, rows)
             if self._healer is not None:
                 self._healer(inputs, None if self._labels is None else self._labels[rows])
             else:
                 with torch.no_grad():
                     self._cluster.verdict(member_outputs(self._cluster, inputs), served=True)
         self._advance(self._damaged, time)
+        return self._reacts or self._ages or self._damaged.failed > failed
 
     def answers(self) -> Tensor:
         return self._answers()[None]
@@ -87,10 +96,17 @@ class PlainRig(Rig):
         return 1.0 if self._healer is None else max(self._healer.work.passes, 1.0)
 
     def _answers(self) -> Tensor:
-        test = self._for_all_runs(self._runs.service.test)
-        if self._healer is None:
-            return calling.predict(self._cluster, test)
-        return torch.cat([self._healer.answer(batch) for batch in calling.batches(test)])
+        batches = calling.batches(self._for_all_runs(self._runs.service.test), self._rows_at_once)
+        if self._healer is not None:
+            return torch.cat(list(map(self._healer.answer, batches)))
+        with torch.no_grad(), self._products:
+            return torch.cat(
+                [calling.call(self._cluster, calling.each(torch.clone, batch)) for batch in batches]
+            )
+
+    @cached_property
+    def _rows_at_once(self) -> int | None:
+        return None
 
     def _build(self, design: Design, schedules: list[list[Schedule]]) -> tuple[Cluster, list[Target]]:
         cluster = design.cluster()
@@ -121,6 +137,13 @@ class FleetRig(PlainRig):
     def answers(self) -> Tensor:
         return self._answers().transpose(0, 1)
 
+    @cached_property
+    def _rows_at_once(self) -> int:
+        units = max(each.shape[:3].numel() for each in self._cluster.parameters())
+        return calling.evened(
+            min(max(_FLEET_ACTIVATIONS // units, 128), 1024), len(self._runs.service.targets)
+        )
+
     def _build(self, design: Design, schedules: list[list[Schedule]]) -> tuple[Cluster, list[Target]]:
         fleet = Fleet(design.members, design.strategy.judge, len(schedules))
         return fleet, fleet.gather([list(map(locate, design.members, run)) for run in schedules])
@@ -130,7 +153,3 @@ class FleetRig(PlainRig):
 
     def _places(self, rows: Tensor) -> Tensor:
         return rows
-
-
-def _is_altered(design: Design) -> bool:
-    return any(map(calling.is_altered, nn.ModuleList(design.members).modules()))

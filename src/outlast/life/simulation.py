@@ -55,9 +55,8 @@ def simulate(simulation: Simulation, runs: int, jobs: Jobs) -> list[Lives]:
         for place, width in enumerate(widths)
         for first in range(0, runs, width)
     ]
-    tasks.sort(
-        key=lambda task: (not designs[task.design].strategy.feedback, -needs[task.design])
-    )  # Longest first.
+    # The longest come first, so that no core is left with one at the end.
+    tasks.sort(key=lambda task: (not designs[task.design].strategy.feedback, -needs[task.design]))
     with jobs.start(copy.copy, simulation, {}, int(max(np.multiply(needs, widths)))) as pool:
         results = pool.map(_follow, tasks, "Simulating lives")
     lives = []
@@ -108,9 +107,9 @@ def _follow(simulation: Simulation, task: _Task) -> Arrays:
 def _scores(simulation: Simulation, rig: Rig, runs: int) -> NDArray[np.float64]:
     scores, followed = np.full((runs, len(simulation.times)), np.nan), np.ones(runs, bool)
     for step, time in enumerate(simulation.times.tolist()):
-        rig.serve_until(time)
-        answers = rig.answers().reshape(runs, *simulation.scorer.shape)
-        found = simulation.scorer(answers).cpu().numpy()
+        if rig.serve_until(time) or not step:
+            answers = rig.answers().reshape(runs, *simulation.scorer.shape)
+            found = simulation.scorer(answers).cpu().numpy()
         scores[followed, step] = found[followed]
         followed &= found >= simulation.reference - _FOLLOWED_DROPS * simulation.service.drop
         if not followed.any():
