@@ -20,19 +20,21 @@ Memo = dict[int, Any]
 def copied(model: Model, memo: Memo | None = None) -> Model:
     """`copy.deepcopy`, also for a model that is pruned, or has a wrapped `forward` or a hook."""
     memo = {} if memo is None else memo
-    parts = [part for module in model.modules() if not _copies_itself(module) for part in _parts(module)]
-    memo.update(
-        {id(each): each.detach().clone() for each in parts if isinstance(each, Tensor) and not each.is_leaf}
-    )
+    modules = list(model.modules())
+    parts = [part for module in modules if not _copies_itself(module) for part in _parts(module)]
+    computed = [each for each in parts if isinstance(each, Tensor) and not each.is_leaf]  # As pruning leaves.
+    memo.update({id(each): each.detach().clone() for each in computed})
     try:
-        if id(model) not in memo and any(map(_is_local_function, parts)):
-            memo[id(model)] = _with_its_functions(model, memo)
-        with (
-            torch.no_grad()
-        ):  # TorchScript clones its weights, and gradients would flow back to the original.
-            return copy.deepcopy(model, memo)
+        with torch.no_grad():
+            if id(model) not in memo and any(map(_is_local_function, parts)):
+                memo[id(model)] = _with_its_functions(model, memo)
+            twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise InputError(f"Cannot copy the model, so as to leave yours untouched: {error}") from error
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):  # It only clones its weights.
+        for weight, original in zip(twin.parameters(), model.parameters(), strict=True):
+            weight.requires_grad_(original.requires_grad)
+    return twin
 
 
 def _parts(module: nn.Module) -> list[Any]:
@@ -54,6 +56,7 @@ def _is_local_function(value: object) -> bool:
 
 
 def _with_its_functions(model: nn.Module, memo: Memo) -> Any:
+    """A copy through cloudpickle. Classes go round it, as it would rewrite the user's own on loading."""
     aside: list[object] = []
 
     class Writer(cloudpickle.Pickler):  # type: ignore[misc]
