@@ -1,12 +1,25 @@
 import pytest
 
+from outlast import InputError
 from outlast.calling import seeded
 from outlast.campaigns import campaign
+from outlast.campaigns.graph.route import Graph
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_recorded(monkeypatch):
-    """The tests' jobs are so small that most would never reach the graph route."""
+def _seeded_and_held_to_the_graph(monkeypatch):
+    """Most jobs here are too small for the graph route, and the plain route would cover for its errors."""
+    follow = Graph._follow
+
+    def strictly(*args):
+        try:
+            return follow(*args)
+        except InputError:
+            raise
+        except Exception as error:
+            pytest.fail(f"The graph route raised {error!r}")
+
     monkeypatch.setattr(campaign, "_FEW_FAULTS", -1)
+    monkeypatch.setattr(Graph, "_follow", strictly)
     with seeded(0):
         yield

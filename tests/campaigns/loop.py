@@ -8,18 +8,22 @@ from outlast import calling
 from outlast.campaigns.activations import activations
 from outlast.campaigns.population import Population
 from outlast.campaigns.subject import Subject
-from outlast.faults.kinds import as_fault
 
 SERIAL = outlast.Jobs(workers=1)
 
 
 def faulty_outputs(model, x, schedule):
     """The healthy outputs, and those under each fault alone, by `damage` and the model's own forward."""
-    healthy, faulty = calling.predict(model, x), []
+
+    def outputs():
+        with calling.in_mode(model, training=False), torch.no_grad():
+            return calling.call(model, calling.each(torch.clone, x))
+
+    healthy, faulty = outputs(), []
     for place in range(len(schedule)):
         with outlast.damage(model, schedule[[place]]) as damaged:
             damaged.advance()
-            faulty.append(calling.predict(model, x))
+            faulty.append(outputs())
     return healthy, torch.stack(faulty)
 
 
@@ -44,11 +48,11 @@ def assert_as_in_the_loop(model, x, schedule, route="graph", tie=1e-5, **options
     return result
 
 
-def some_faults(model, x, fault, on="parameters", count=40, seed=0):
+def some_faults(model, x, fault, on="parameters", count=40, seed=0, match=()):
     """Faults spread evenly over tensors, so that the small ones are struck too."""
     if on == "activations":
         groups, _ = activations(Subject.checked(model, x, None, "class", None))
     else:
-        groups = outlast.Wear(fault, on).groups(model)
-    population, rng = Population(as_fault(fault), groups), np.random.default_rng(seed)
+        groups = outlast.Wear(fault, on, match=match).groups(model)
+    population, rng = Population(outlast.Wear(fault), groups), np.random.default_rng(seed)
     return population.draw(rng.integers(len(population.sizes), size=count), rng)

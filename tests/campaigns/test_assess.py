@@ -109,6 +109,12 @@ def test_one_seed_fixes_the_result_whatever_the_workers(case):
     assert one.sdc != other.sdc
 
 
+def test_rows_that_do_not_all_fit_give_the_same_result(case):
+    model, x, labels, _ = case
+    roomy, tight = (outlast.assess(model, x, budget=3000, labels=labels, memory=m) for m in (1e9, 10_000))
+    assert roomy.to_json() == tight.to_json()
+
+
 def test_a_small_layer_is_drawn_more_often_but_weighs_only_its_share():
     model = nn.Sequential(nn.Linear(300, 1, bias=False), nn.Linear(1, 2, bias=False))
     model[0].weight.data.fill_(1)
@@ -120,7 +126,8 @@ def test_a_small_layer_is_drawn_more_often_but_weighs_only_its_share():
 
 def test_draws_are_uniform_within_a_stratum_and_widths_come_from_the_type():
     model = nn.Linear(5, 4).half()
-    population = Population(outlast.BitFlip(), outlast.Wear("bitflip").groups(model))
+    wear = outlast.Wear("bitflip")
+    population = Population(wear, wear.groups(model))
     assert population.count == 20 * 16
     drawn = population.draw(np.zeros(4000, int), np.random.default_rng(0)).to_frame()
     assert chisquare(np.bincount(drawn["index"], minlength=20)).pvalue > 0.001

@@ -62,11 +62,21 @@ def test_the_next_token_is_read_at_the_last_unpadded_position_over_the_vocabular
     )
 
 
-def test_padded_positions_are_not_predictions():
-    class Tagger(nn.Embedding):
-        def forward(self, input_ids, attention_mask):
-            return {"logits": super().forward(input_ids)}
+class Tagger(nn.Embedding):
+    def forward(self, input_ids, attention_mask):
+        return {"logits": super().forward(input_ids)}
 
+
+@pytest.mark.parametrize("filler", [0, 1, -100])
+def test_the_labels_of_padded_positions_do_not_count(filler):
+    model, ids = Tagger.from_pretrained(torch.eye(3), freeze=False), torch.tensor([[1, 0], [2, 0]])
+    x, labels = {"input_ids": ids, "attention_mask": (ids != 0).long()}, torch.tensor([[1, filler]] * 2)
+    assert outlast.sweep(model, x, "dead", rates=[0], runs=1, labels=labels).healthy == 0.5
+    fault = outlast.Schedule.from_map({"weight": [[0, 0, 0], [0, 0, 1], [0, 0, 0]]}, outlast.Stuck(5))
+    assert outlast.replay(model, x, fault, labels=labels).to_frame()["accuracy_lost"].tolist() == [0.5]
+
+
+def test_padded_positions_are_not_predictions():
     model, ids = Tagger.from_pretrained(torch.eye(3), freeze=False), torch.tensor([[1, 2], [1, 0]] * 9)
     faults = outlast.Schedule.from_map({"weight": torch.eye(3).flip(1)}, outlast.Stuck(5))
     changed = outlast.replay(model, {"input_ids": ids, "attention_mask": (ids != 0).long()}, faults).changed
@@ -94,9 +104,26 @@ class Recurrent(nn.Module):
         lambda: nn.RNN(6, 5, nonlinearity="relu"),
     ],
 )
-def test_recurrent_networks(core):
-    model, x = Recurrent(core()), torch.randint(12, (6, 4))
+@pytest.mark.parametrize("rows", [3, 8], ids=["cell by cell", "fused"])
+def test_recurrent_networks(core, rows):
+    model, x = Recurrent(core()), torch.randint(12, (rows, 4))
     assert assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL, count=100)).changed.any()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_last_state_of_a_recurrent_network_that_starts_from_a_given_one(kind):
+    class Encoder(kind):
+        def forward(self, x):
+            start = x[:, 0].expand(2, -1, -1).contiguous()
+            _, end = super().forward(x, (start, -start) if kind is nn.LSTM else start)
+            return torch.cat(list(end[1] if kind is nn.LSTM else end), 1)
+
+    model, x = Encoder(3, 3, bidirectional=True, batch_first=True), torch.randn(4, 5, 3)
+    faults = some_faults(model, x, outlast.BitFlip([22, 23, 31]), "links", 100)
+    healthy, faulty = faulty_outputs(model, x, faults)
+    expected = (faulty - healthy).abs().amax(-1) > 0.01
+    assert 0.2 < expected.float().mean() < 0.8
+    np.testing.assert_array_equal(outlast.replay(model, x, faults, tolerance=0.01).changed, expected)
 
 
 @pytest.mark.parametrize("on", ["parameters", "activations"])
@@ -166,6 +193,12 @@ def test_a_hardened_model(methods):
     result = assert_as_in_the_loop(model, x, some_faults(model, x, "bitflip", count=200))
     assert not result.non_finite.any()
     assert result.changed.any() == (methods != "secded")
+
+
+def test_a_bit_that_a_codes_short_words_lack_is_struck_only_in_the_weights():
+    x, wear = torch.randn(60, 8), outlast.Wear("bitflip", when=outlast.Exactly(1))
+    model = outlast.harden(mlp(), (x, torch.arange(60) % 4), wear, "secded", runs=2, jobs=SERIAL).model
+    assert outlast.assess(model, x, outlast.BitFlip([30]), budget=50).by_bit["faults"].tolist() == [448]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

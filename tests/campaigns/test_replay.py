@@ -46,6 +46,8 @@ class Around(nn.Module):
         (lambda h, x: h * (x / x.max())[:, :1], "affect one another"),
         (lambda h, x: h.relu() if len(h) == 2 else h, "batch size"),
         (lambda h, x: h + h[h > 0].numel() * 0, "calls index"),
+        (lambda h, x: h.relu() if len(h) > 8 else h, "size or order of the batch"),
+        (lambda h, x: torch.cat([part.tanh() for part in h.split(4)]), "size or order of the batch"),
     ],
 )
 def test_a_model_that_cannot_be_captured_takes_the_plain_route_and_says_why(function, reason):
@@ -53,6 +55,57 @@ def test_a_model_that_cannot_be_captured_takes_the_plain_route_and_says_why(func
     result = assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL), route="plain")
     assert reason in result.route
     assert result.changed.any()
+
+
+def test_rows_that_mix_are_found_even_if_the_recorded_ones_are_alike():
+    model, x = Around(lambda h, x: h.roll(1, 0)), torch.randn(30, 6)
+    x[::10] = 0
+    assert assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL), route="plain").changed.any()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda h, x: (h > 0).cumsum(1).float(), lambda h, x: torch.fft.fft(h).abs()],
+    ids=["bool", "fft"],
+)
+def test_values_that_are_not_real_numbers(function):
+    model, x = Around(function), torch.randn(30, 6)
+    assert assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL)).changed.any()
+
+
+def test_a_fault_that_makes_the_model_raise_fails_just_those_inputs(monkeypatch):
+    monkeypatch.undo()
+    model = Around(lambda h, x: nn.functional.one_hot(h[:, 0].long(), 8).float())
+    model.first.weight.data[0], model.first.bias.data[0] = 0.5, 0
+    x = torch.eye(6).repeat(5, 1)  # Link k leads out of the table for input k alone.
+    result = outlast.replay(model, x, listed("first.weight", [*range(6)] * 6, "stuck", value=9), jobs=SERIAL)
+    assert result.route.startswith("graph, but plain")
+    np.testing.assert_array_equal(result.changed, x.T.repeat(6, 1) == 1)
+    np.testing.assert_array_equal(result.non_finite, result.changed)
+
+
+def test_an_expert_that_only_late_rows_use_is_not_called_unused():
+    class Routed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if x[-1, 0] > 0 else x[:, :4]
+
+    model, x = Routed(6, 4), -torch.rand(30, 6)
+    x[-1] = 1
+    table = outlast.replay(model, x, listed("weight", range(24), "stuck", value=50)).to_frame()
+    assert table["sdc"].any()
+    assert not table["unused"].any()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Sigmoid, nn.GELU, nn.Softplus])
+def test_small_faults_are_screened_without_losing_a_close_call(activation):
+    model = nn.Sequential(nn.Linear(2, 1), activation(), nn.Linear(1, 1), activation(), nn.Linear(1, 2))
+    for layer in model[::2]:  # One unit wide, so that the bound is as tight as it can be.
+        layer.weight.data.uniform_(1, 3)
+        layer.bias.data.zero_()
+    x, model[4].weight.data[1] = torch.rand(400, 2) / 4, -model[4].weight.data[0]
+    model[4].bias.data -= model(x).median(0).values.data
+    faults = some_faults(model, x, outlast.BitFlip(range(12, 24)), "links", 100)
+    assert assert_as_in_the_loop(model, x, faults).changed.any(1).mean() > 0.3
 
 
 def test_a_model_that_draws_random_numbers_is_not_blamed_for_them():

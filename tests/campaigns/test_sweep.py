@@ -39,6 +39,21 @@ def test_exactly_the_fraction_asked_for_fails():
     assert result.scores.all()
 
 
+def test_an_image_is_segmented_with_its_classes_first():
+    model, x = nn.Conv2d(2, 4, 1), torch.randn(5, 2, 4, 4)
+    labels = model(x).argmax(1)
+    labels[0] = (labels[0] + 1) % 4
+    assert outlast.sweep(model, x, "dead", rates=[0], runs=1, labels=labels).healthy == 0.8
+
+
+@pytest.mark.parametrize(("labels", "name"), [(lambda y: y, "R²"), (lambda y: (y > 0).long(), "accuracy")])
+def test_one_output_is_scored_as_its_labels_suggest(labels, name):
+    model, x = nn.Linear(3, 1), torch.randn(2000, 3)
+    result = outlast.sweep(model, x, "dead", rates=[0, 1], runs=1, labels=labels(model(x).data))
+    assert result.settings["score"] == name
+    assert result.scores[0, 1] < 0.8 < result.scores[0, 0] == pytest.approx(1)
+
+
 def test_a_bit_error_rate_counts_every_bit_and_runs_that_agree_still_leave_doubt(tmp_path):
     model, x, _ = lookup()
     result = outlast.sweep(model, x, runs=8, jobs=SERIAL)

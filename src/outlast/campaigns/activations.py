@@ -12,7 +12,8 @@ from torch.nn.utils import parametrize
 
 from outlast import calling
 from outlast.campaigns.subject import Subject
-from outlast.campaigns.twin import Twin, evaluating
+from outlast.campaigns.twin import Twin
+from outlast.campaigns.watching import evaluating
 from outlast.errors import InputError, listing
 from outlast.faults.components import Group, fits
 from outlast.faults.words import width

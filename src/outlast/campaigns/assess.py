@@ -70,7 +70,7 @@ def assess(
         groups, spared = activations(subject, wear.match, wear.exclude)
     else:
         groups, spared = wear.groups(model), []
-    population = Population(wear.fault, groups)
+    population = Population(wear, groups)
     if exhaustive and population.is_random:
         raise InputError(f"{wear.fault} draws values at random, so it cannot be counted. Give a margin.")
 

@@ -5,20 +5,21 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from outlast import calling
 from outlast.campaigns.outcomes import RAN_PLAINLY, Flags
 from outlast.campaigns.pairs import slices
 from outlast.campaigns.runner import Plan, Runner, Task
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.subject import Indices, Subject
 from outlast.errors import require_positive
 from outlast.faults.schedule import Schedule
 from outlast.jobs.jobs import Jobs, Pool
-from outlast.stats.strata import Integers
 
 MEMORY = 2e9
 # Recording a model does not pay for so few faults, if their pairs × the bytes of its weights are few too.
 _FEW_FAULTS, _LITTLE_WORK = 32, 1e8
 # A task's pairs would move about this much memory if each ran the whole model: a second's work or so.
 _TASK_BYTES = 2e10
+_CACHE_PER_INPUT = 512  # A deep network's healthy values are up to about this many times its inputs.
 
 
 @contextmanager
@@ -33,10 +34,11 @@ def start(
 ) -> Iterator["Campaign"]:
     """A campaign of at most so many `faults` and `pairs`, which strike these (site, name) pairs."""
     require_positive("memory", memory)
-    weight_bytes = sum(weight.nbytes for weight in subject.model.parameters())
+    weight_bytes = subject.weight_bytes
     is_tiny = faults <= _FEW_FAULTS and pairs * weight_bytes <= _LITTLE_WORK
     plan = Plan(subject, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory))
-    worker_bytes = int(min(memory, MEMORY)) // 4
+    input_bytes = sum(part.nbytes for part in calling.tensors(subject.inputs))
+    worker_bytes = int(min(memory / 4, MEMORY / 4, weight_bytes + _CACHE_PER_INPUT * input_bytes))
     with (jobs or Jobs()).start(Runner, plan, {}, worker_bytes, copy=False) as pool:
         yield Campaign(pool, weight_bytes)
 
@@ -57,7 +59,7 @@ class Campaign:
             return "graph, but plain for faults that it cannot follow exactly"
         return self._runner.route
 
-    def crossed(self, schedule: Schedule, rows: Integers, label: str) -> Flags:
+    def crossed(self, schedule: Schedule, rows: Indices, label: str) -> Flags:
         """[faults, rows]: every fault on each of these rows."""
         flags = np.empty((len(schedule), len(rows)), np.uint8)
         order = np.argsort(schedule.failures["tensor"], kind="stable")  # A task then visits few layers.
@@ -69,7 +71,7 @@ class Campaign:
             flags[cell] = answer
         return flags
 
-    def paired(self, schedule: Schedule, rows: Integers, label: str) -> Flags:
+    def paired(self, schedule: Schedule, rows: Indices, label: str) -> Flags:
         """[faults, 1]: each fault on its own row."""
         tensors, size = schedule.failures["tensor"], self._task_size(len(rows))
         blocks = self._blocks(rows, tensors)
@@ -81,7 +83,7 @@ class Campaign:
         flags[order] = np.concatenate(self._run(tasks, label))
         return flags
 
-    def _blocks(self, rows: Integers, tensors: Integers) -> Integers:
+    def _blocks(self, rows: Indices, tensors: Indices) -> Indices:
         """A block for each pair. Rows struck only in late layers go together: less is kept for those."""
         distinct, places = np.unique(rows, return_inverse=True)
         earliest = np.full(len(distinct), tensors.max())

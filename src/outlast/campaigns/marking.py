@@ -11,7 +11,9 @@ from outlast.campaigns.outcomes import CHANGED, UNLABELLED
 from outlast.campaigns.pairs import slices
 from outlast.campaigns.subject import Subject
 from outlast.campaigns.twin import Twin
+from outlast.products import fast_products
 from outlast.scores import WORST_R2, Scorer
+from outlast.training.layout import fastest_layout
 
 
 class Marker:
@@ -22,6 +24,8 @@ class Marker:
 
     def __init__(self, twin: Twin, subject: Subject) -> None:
         self._twin, self._criterion = twin, subject.criterion
+        self._fast_products = fast_products(twin.model)
+        self._arranged = fastest_layout(twin.model, subject.inputs)
         rows, size = np.arange(len(subject)), calling.count(next(calling.batches(subject.inputs)))
         self._batches = [subject.take(rows[part]) for part in slices(len(rows), size)]
         self._scorer: Scorer | None = None
@@ -53,9 +57,11 @@ class Marker:
         return right / self._answers
 
     def _outputs(self) -> Iterator[tuple[Subject, Tensor]]:
-        return (
-            (batch, self._twin.answer(calling.each(torch.clone, batch.inputs))) for batch in self._batches
-        )
+        for batch in self._batches:
+            inputs = self._arranged(calling.each(torch.clone, batch.inputs))
+            with self._fast_products:
+                outputs = self._twin.answer(inputs)
+            yield batch, outputs
 
     def _all_outputs(self) -> Tensor:
         return torch.cat([outputs for _, outputs in self._outputs()])

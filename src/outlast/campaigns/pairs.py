@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -35,10 +35,6 @@ class Pairs:
             return self
         places = chosen.nonzero()[:, 0]
         return Pairs(*(column.index_select(0, places) for column in (self.ids, self.faults, self.rows)))
-
-    def of_faults(self, chosen: Tensor) -> "Pairs":
-        """Those whose fault is `chosen`."""
-        return self if chosen.all() else self.where(chosen.index_select(0, self.faults))
 
     def parts(self, numbers: int) -> Iterator["Pairs"]:
         """Slices that stay in the cache, for work that holds so many `numbers` for each pair."""
@@ -86,11 +82,27 @@ class WeightFlaws:
 
 @dataclass(frozen=True)
 class Volley:
-    """The pairs that strike one target, with the `flaws` if that is a weight."""
+    """The faults in one target, with their `flaws` if that is a weight.
+
+    `rows` is [faults, each]: the rows that each fault meets. Only the `live` pairs are still to be run.
+    """
 
     target: Target
     flaws: WeightFlaws | None
-    pairs: Pairs
+    places: Tensor  # Of the faults, in the answer.
+    rows: Tensor
+    live: Tensor
+
+    def narrowed(self, chosen: Tensor) -> "Volley":
+        """The same, with only the `chosen` pairs still live."""
+        return replace(self, live=self.live & chosen)
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        """The live pairs, in order of fault."""
+        faults, columns = self.live.expand(self.rows.shape).nonzero().T.contiguous()
+        ids = self.places.index_select(0, faults) * self.rows.shape[1] + columns
+        return Pairs(ids, faults, self.rows[faults, columns])
 
 
 @contextmanager

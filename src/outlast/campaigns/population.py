@@ -5,23 +5,24 @@ from functools import cached_property
 
 import numpy as np
 
+from outlast.errors import require_count
 from outlast.faults.components import Group
-from outlast.faults.kinds import Fault
 from outlast.faults.records import SITES, blank_failures
 from outlast.faults.schedule import Schedule
+from outlast.faults.wear import Wear
 from outlast.stats.strata import Integers, Survey
 
 
 class Population:
     """The faults of one kind in some `groups`. A stratum has an `owner` (its group), a `bit` and a size."""
 
-    def __init__(self, fault: Fault, groups: Sequence[Group]) -> None:
-        self.fault, self.groups = fault, list(groups)
-        strata = [
-            (place, bit, group.size, group.width)
-            for place, group in enumerate(groups)
-            for bit in fault.positions(group.width) or [-1]
-        ]
+    def __init__(self, wear: Wear, groups: Sequence[Group]) -> None:
+        self.fault, self.groups = wear.fault, list(groups)
+        strata = []
+        for place, group in enumerate(groups):
+            bits = wear._positions(group)
+            strata += [(place, bit, group.size, group.width) for bit in ([-1] if bits is None else bits)]
+        require_count("The number of faults that could strike", len(strata))
         self.owner, self.bit, self.sizes, self._widths = np.array(strata).T
         self.count = int(self.sizes.sum())
 
@@ -49,7 +50,9 @@ class Population:
 
     def _schedule(self, strata: Integers, index: Integers, rng: np.random.Generator) -> Schedule:
         failures = blank_failures(len(strata))
-        failures["tensor"], failures["bit"], failures["index"] = self.owner[strata], self.bit[strata], index
+        failures["tensor"] = self.owner[strata]
+        failures["index"] = index
+        failures["bit"] = self.bit[strata]
         failures["site"] = np.array([SITES.index(group.site) for group in self.groups])[failures["tensor"]]
         self.fault.draw(failures, rng)
         return Schedule(failures, [group.name for group in self.groups])

@@ -1,10 +1,9 @@
 """Each given fault alone, against each input."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from torch import nn
 
@@ -16,6 +15,9 @@ from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.memory import require_memory
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +39,7 @@ class Replay:
         """[faults, inputs]: whether the output holds a NaN or an infinity."""
         return self._has(outcomes.NON_FINITE)
 
-    def to_frame(self) -> pd.DataFrame:
+    def to_frame(self) -> "pd.DataFrame":
         """The schedule, with the share of inputs on which each fault had each outcome.
 
         A fault is `without_effect` if it left the stored number as it was, and `unused` if the output does

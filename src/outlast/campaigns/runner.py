@@ -8,19 +8,19 @@ from torch import Tensor
 
 from outlast import calling
 from outlast.campaigns.graph.capture import Uncapturable
-from outlast.campaigns.graph.route import Graph
+from outlast.campaigns.graph.route import Graph, rows_that_fit
 from outlast.campaigns.outcomes import RAN_PLAINLY, WITHOUT_EFFECT
-from outlast.campaigns.pairs import Pairs, Volley, WeightFlaws
+from outlast.campaigns.pairs import Volley, WeightFlaws
 from outlast.campaigns.plain import Plain
-from outlast.campaigns.subject import Subject, require_timeless
-from outlast.campaigns.twin import Twin, evaluating
+from outlast.campaigns.subject import Indices, Subject, require_timeless
+from outlast.campaigns.twin import Twin
+from outlast.campaigns.watching import evaluating
 from outlast.faults.records import Target
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Arrays
-from outlast.stats.strata import Integers
 
-_MOST_ROWS, _BLOCK_BYTES = 8192, 2**27
+_BLOCK_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Task:
     """Faults and rows: every fault on every row if they are `crossed`, otherwise each on its own row."""
 
     schedule: Schedule
-    rows: Integers
+    rows: Indices
     crossed: bool
 
 
@@ -48,7 +48,7 @@ class Runner:
     @evaluating()
     def __init__(self, plan: Plan) -> None:
         self._subject, self._twin = plan.subject, Twin(plan.subject)
-        self._plain: tuple[Integers, Plain] | None = None
+        self._plain: tuple[Indices, Plain] | None = None
         self.graph: Graph | None = None
         try:
             if plan.is_tiny:
@@ -62,7 +62,7 @@ class Runner:
 
         # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
         # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
-        fitting = int(np.clip(plan.memory // 4 // self.row_bytes, 1, _MOST_ROWS))
+        fitting = rows_that_fit(self.row_bytes, plan.memory)
         self._keeps_all = len(plan.subject) <= fitting
         self.block_size = fitting if self._keeps_all else min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
 
@@ -76,28 +76,27 @@ class Runner:
         else:
             block, places = np.unique(task.rows, return_inverse=True)
         shape = len(task.schedule), len(places) if task.crossed else 1
-        rows = np.broadcast_to(places if task.crossed else places[:, None], shape)
-        flags = calling.tensors(self._subject.inputs)[0].new_zeros(rows.size, dtype=torch.uint8)
-        volleys = [volley for target in targets if (volley := self._volley(target, rows, flags)).pairs]
-        if self.graph and volleys:
+        flags = calling.tensors(self._subject.inputs)[0].new_zeros(shape, dtype=torch.uint8)
+        rows = torch.from_numpy(places.reshape(-1, shape[1])).to(flags.device)
+        volleys = [self._volley(target, rows, flags) for target in targets]
+        if self.graph:
             volleys = self.graph.run(block, volleys, flags)
         for volley in volleys:
-            flags[volley.pairs.ids] = self._plain_on(block).run(volley) | RAN_PLAINLY
-        return {"flags": flags.view(shape).cpu().numpy()}
+            if volley.pairs:
+                flags.view(-1)[volley.pairs.ids] = self._plain_on(block).run(volley) | RAN_PLAINLY
+        return {"flags": flags.cpu().numpy()}
 
-    def _volley(self, target: Target, rows: Integers, flags: Tensor) -> Volley:
-        """A target's pairs, less those whose fault leaves the stored number as it was, which are flagged."""
-        places, each = target.rows, rows.shape[1]
-        columns = places[:, None] * each + np.arange(each), np.arange(len(places)).repeat(each), rows[places]
-        pairs = Pairs(*(torch.from_numpy(column.ravel()).to(flags.device) for column in columns))
+    def _volley(self, target: Target, rows: Tensor, flags: Tensor) -> Volley:
+        """A target's faults. Those that leave the stored number as it was are flagged, and go no further."""
+        places = torch.tensor(target.rows, device=flags.device)
+        rows = rows.expand(len(places), -1) if len(rows) == 1 else rows[places]
         if target.site != "weight":
-            return Volley(target, None, pairs)
+            return Volley(target, None, places, rows, live=flags.new_ones(1, 1, dtype=torch.bool))
         flaws = WeightFlaws(self._twin, target)
-        if not flaws.has_effect.all():
-            flags[pairs.of_faults(~flaws.has_effect).ids] = WITHOUT_EFFECT
-        return Volley(target, flaws, pairs.of_faults(flaws.has_effect))
+        flags[places[~flaws.has_effect]] = WITHOUT_EFFECT
+        return Volley(target, flaws, places, rows, live=flaws.has_effect[:, None])
 
-    def _plain_on(self, block: Integers) -> Plain:
+    def _plain_on(self, block: Indices) -> Plain:
         if self._plain is None or not np.array_equal(self._plain[0], block):
             outputs = self.graph.outputs_on(block) if self.graph else None
             self._plain = block, Plain(self._twin, self._subject.take(block), outputs)

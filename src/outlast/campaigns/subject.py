@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -13,7 +15,8 @@ from outlast.calling import Inputs
 from outlast.campaigns.outcomes import UNLABELLED, Criterion, Prediction
 from outlast.errors import InputError
 from outlast.faults.records import Target
-from outlast.stats.strata import Integers
+
+Indices: TypeAlias = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,12 @@ class Subject:
     def __len__(self) -> int:
         return calling.count(self.inputs)
 
-    def take(self, rows: Integers) -> "Subject":
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the model's parameters."""
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+    def take(self, rows: Indices) -> "Subject":
         """The same model on some of the rows, which are sorted and distinct."""
         is_range = rows[-1] - rows[0] < len(rows)
         chosen = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows)

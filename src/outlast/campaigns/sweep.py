@@ -11,7 +11,8 @@ from outlast.campaigns.curve import Sweep
 from outlast.campaigns.marking import Marker
 from outlast.campaigns.outcomes import Prediction
 from outlast.campaigns.subject import Subject, require_timeless
-from outlast.campaigns.twin import Twin, evaluating
+from outlast.campaigns.twin import Twin
+from outlast.campaigns.watching import evaluating
 from outlast.errors import require_between, require_count
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
@@ -20,11 +21,10 @@ from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.jobs.memory import require_memory
-from outlast.products import fast_products
 from outlast.stats.rates import Floats
 
-# A failure's row in a schedule, its hit, and what restores it.
-_FAILURE_BYTES = 256
+# A failure's columns in a schedule, its hit, and what restores it.
+_FAILURE_BYTES = 96
 
 
 def sweep(
@@ -64,7 +64,7 @@ def sweep(
         require_between("A rate", rate, 0, 1)
     grid = _usual_rates(components, by_bit) if rates is None else np.unique(np.asarray(rates, dtype=float))
     require_count("The number of rates", len(grid))
-    needed = int(grid[-1] * components) * _FAILURE_BYTES
+    needed = int(grid[-1] * components) * _FAILURE_BYTES + subject.weight_bytes
     require_memory(f"a rate of {grid[-1]:g} in {components:,} components", needed)
 
     with (jobs or Jobs()).start(_Device, (subject, wear), {}, needed, copy=False) as pool:
@@ -94,9 +94,8 @@ def _usual_rates(components: int, by_bit: bool) -> Floats:
     steps = np.array([float(f"{digit}e{power}") for power in range(-13, 1) for digit in (1, 2, 5)])
     if by_bit:
         return steps.compress((steps * components >= 0.5) & (steps <= np.clip(1e6 / components, 1e-4, 0.05)))
-    return np.append(
-        steps[(steps >= max(1e-3, 0.5 / components)) & (steps <= 0.2)], [0.3, 0.4, 0.5, 0.7, 0.9]
-    )
+    low = steps[(steps >= max(1e-3, 0.5 / components)) & (steps <= 0.2)]
+    return np.append(low, [0.3, 0.4, 0.5, 0.7, 0.9])
 
 
 def _telling(scores: Floats, healthy: float) -> int:
@@ -123,9 +122,8 @@ class _Device:
         self._twin = Twin(subject)
         self._twin.set_apart()
         self._groups = self._wear.groups(self._twin.model)
-        with fast_products(self._twin.model):
-            self.marker = Marker(self._twin, subject)
-            self.healthy = self.marker.score()
+        self.marker = Marker(self._twin, subject)
+        self.healthy = self.marker.score()
 
     @evaluating()
     def run(self, run: _Run) -> Arrays:
@@ -141,6 +139,5 @@ class _Device:
         with Damage(model, targets, state) as damaged:
             for count in sorted(set(counts) - {0}):
                 damaged.advance(times[count - 1])
-                with fast_products(model):
-                    scores[count] = self.marker.score()
+                scores[count] = self.marker.score()
         return {"scores": np.array([scores[count] for count in counts])}

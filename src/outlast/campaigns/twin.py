@@ -1,20 +1,19 @@
 """A stand-in for the user's model, which can be run and damaged and leaves that untouched."""
 
 import copy
-import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from outlast import calling
 from outlast.calling import Inputs
 from outlast.campaigns.subject import Subject
-from outlast.campaigns.tensors import alike, memory_of, moved_to, tensors_in
+from outlast.campaigns.tensors import alike, memory_of, moved_to
+from outlast.campaigns.watching import Audit
 from outlast.copying import copied
 from outlast.errors import InputError
 
@@ -25,24 +24,24 @@ class Twin:
     """A copy of a model in evaluation mode, which borrows the original's tensors until one must be written.
 
     Each call starts from the state that the model was given in, or it could carry one fault over to the next.
+    `memories` says where each tensor of the `state` lay when the twin was made.
     """
 
     def __init__(self, subject: Subject) -> None:
         self.model, self._borrowed = _borrowing_copy(subject.model)
-        self.state: dict[str, Any] = self.model.eval().state_dict(keep_vars=True)
-        # Where each tensor lay at first.
+        self._tensors = [tensor for sharing in self._borrowed.values() for tensor in sharing]
+        if any(part.training for part in self.model.modules()):
+            if any(type(part).train is not nn.Module.train for part in self.model.modules()):
+                self._own_all()  # It may merge weights as it changes mode, as LoRA layers do.
+            self.model.eval()
+        self.state: dict[str, Any] = self.model.state_dict(keep_vars=True)
         self.memories = {name: memory_of(t) for name, t in self.state.items() if isinstance(t, Tensor)}
         self._criterion = subject.criterion
         self._custom = [part for part in self.model.modules() if not _is_stock(part)]
-        self._namespaces = [(space, dict(space)) for space in _namespaces(self.model) if self._custom]
+        self._namespaces = [(space, dict(space)) for space in _namespaces(self.model)] if self._custom else []
         self._scratch: list[Tensor] = []  # What the model may write to. Each call gets copies.
         self._seed: Callable[[int], object] | None = None
-        self._probe = calling.take(subject.inputs, slice(2))
-        self._audit = _Audit(set(self._borrowed))
-        try:
-            self._run_audit()
-        except Exception as error:
-            raise InputError(f"The model fails on the first rows of the inputs: {error!r}") from error
+        self._probe, self._audit = self._first_call(subject.inputs)
         if not self._audit.objects.isdisjoint(map(id, subject.model.parameters())):
             raise InputError(
                 "A copy of the model still runs the original's weights, so no fault would reach them. "
@@ -62,15 +61,15 @@ class Twin:
         """The part of the model's output that is judged. The model may write to the inputs."""
         if self._seed:
             self._seed(0)
+        for namespace, saved in self._namespaces:
+            namespace.clear()
+            namespace.update(saved)
         kept = [tensor.data for tensor in self._scratch]
         try:
             _point(self._scratch, copy.deepcopy(kept) if kept else kept)
             return self._criterion.answer(self.model, inputs)
         finally:
             _point(self._scratch, kept)
-            for namespace, saved in self._namespaces:
-                namespace.clear()
-                namespace.update(saved)
 
     def own(self, name: str) -> None:
         """Stop borrowing a tensor of the state, so that it can be written to."""
@@ -78,8 +77,7 @@ class Twin:
 
     def set_apart(self) -> None:
         """Get ready for a model of which little is known: it may write anywhere, or draw random numbers."""
-        for memory in list(self._borrowed):
-            self._own(memory)
+        self._own_all()
         buffers = (buffer for module in self._custom for buffer in module.buffers(recurse=False))
         self._scratch = self._scratch or [buffer for buffer in buffers if buffer.numel() <= _SMALL_BUFFER]
         self._seed = (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed
@@ -95,61 +93,33 @@ class Twin:
             private = sharing[0].untyped_storage().clone()
             _point(sharing, [moved_to(private, tensor) for tensor in sharing])
 
-    def _run_audit(self) -> None:
-        lent = [tensor for sharing in self._borrowed.values() for tensor in sharing]
-        views = [tensor.data for tensor in lent]
-        try:
-            with self._audit:
-                self.answer(calling.each(torch.clone, self._probe))
-        except Exception:
-            if not self._audit.wrote:
+    def _own_all(self) -> None:
+        for memory in list(self._borrowed):
+            self._own(memory)
+
+    def _first_call(self, inputs: Inputs) -> tuple[Inputs, Audit]:
+        """Watch the model on two rows or, if it is built for one size of batch, on all."""
+        for probe in (calling.take(inputs, slice(2)), inputs):
+            try:
+                return probe, self._audited(probe)
+            except InputError:
                 raise
+            except Exception as error:
+                failure = error
+        raise InputError(f"The model fails on these inputs: {failure!r}") from failure
+
+    def _audited(self, inputs: Inputs) -> Audit:
+        held = self._tensors
+        contents = [tensor.data for tensor in held]
+        audit = Audit(protected=set(map(memory_of, held)))
+        with suppress(PermissionError), audit:
+            self.answer(calling.each(torch.clone, inputs))
         # Assigning to `.data` is a write that no operator shows.
-        self._audit.wrote |= any(memory_of(a) != memory_of(b) for a, b in zip(lent, views, strict=True))
-        if self._audit.wrote:
-            _point(lent, views)
-            self._scratch = lent
-
-
-@contextmanager
-def evaluating() -> Iterator[None]:
-    """A block to run a twin in: no gradients, and no `torch.compile`, whose code would ignore new hooks."""
-    is_loaded = "torch._dynamo" in sys.modules  # Importing it would take a second.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager") if is_loaded else nullcontext():
-        yield
-
-
-class Watcher(TorchDispatchMode):
-    """Sees each operator that runs."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it. `evaluating` does that job.
-
-
-class _Audit(Watcher):
-    """Notes the tensors that operators use, and stops short of the first write to `protected` memory."""
-
-    def __init__(self, protected: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.objects: set[int] = set()
-        self.memories: set[int] = set()
-        self.wrote = False
-        self._protected = protected
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        used = tensors_in([args, list(kwargs.values())])
-        self.objects.update(map(id, used))
-        self.memories.update(map(memory_of, used))
-        if op._schema.is_mutable:
-            formal = op._schema.arguments
-            given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
-            written = tensors_in([given.get(argument.name) for argument in formal if argument.is_write])
-            if not self._protected.isdisjoint(map(memory_of, written)):
-                self.wrote = True
-                raise PermissionError("The tensor is borrowed.")
-        return op(*args, **kwargs)
+        audit.wrote |= list(map(memory_of, held)) != list(map(memory_of, contents))
+        if audit.wrote:
+            _point(held, contents)
+            self._scratch = held
+        return audit
 
 
 def _borrowing_copy(model: nn.Module) -> tuple[nn.Module, dict[int, list[Tensor]]]:

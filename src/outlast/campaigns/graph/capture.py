@@ -184,15 +184,11 @@ def _check_decisions(recorder: Recorder, inputs: Inputs) -> None:
     """The model may branch on its inputs, such as on a mask, if all of them together go the same way."""
     rows = calling.count(inputs)
     known = dict(zip(recorder.inputs, calling.tensors(inputs), strict=True))
-
-    def read(value: Value) -> Tensor:
-        return known[value] if value.constant is None else value.constant
-
     for step, outcome in recorder.decisions:
         if any(value.from_weights for value in step.inputs):
             raise Uncapturable("it branches on numbers that a fault can change")
         needed = lineage(step.inputs, lambda value: value in known or value.constant is not None)
         for earlier in (earlier for earlier in recorder.steps if earlier in needed):
-            known.update(zip(earlier.outputs, earlier.run(read, rows), strict=True))
-        if step.call(read, rows) != outcome:
+            earlier.run_on(known, rows)
+        if step.call(lambda value: value.read_from(known), rows) != outcome:
             raise Uncapturable("it branches on its inputs")

@@ -9,7 +9,7 @@ from torch import Tensor
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.tape import LEADING, Step, Value, aten
 
-_RESHAPES = {
+RESHAPES = {
     aten.flatten.using_ints, aten.reshape.default, aten.squeeze.dim, aten.squeeze.dims, aten.unflatten.int,
     aten.unsqueeze.default,
 }  # fmt: skip
@@ -67,7 +67,7 @@ def carry(step: Step, channels: Mapping[Value, Channel], clean: Clean, rows: Ten
             return channel.healthy(value, clean, rows, like=output) if tensor.ndim else tensor
 
         return None if "memory_format" in step.kwargs else _with(channel, step.run(operand, len(rows))[0])
-    if step.op in _RESHAPES:
+    if step.op in RESHAPES:
         return channel
     is_axis_one = source.rows == LEADING and source.shape[:1] == (channel.count,) == output.shape[:1]
     if not (is_axis_one and channel.values.shape[1] == 1 and len(channels) == 1 and step.args[0] is source):

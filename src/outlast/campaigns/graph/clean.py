@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from outlast.campaigns.graph.tape import Step, Tape, Value
+from outlast.campaigns.graph.tape import BATCH_BYTES, Step, Tape, Value
 from outlast.campaigns.pairs import slices
-
-_CACHE_BYTES = 2**23
 
 
 class Clean:
@@ -18,11 +16,11 @@ class Clean:
         self._known = dict(zip(tape.inputs, inputs, strict=True))
         if start:
             self._pass_through(tape, tape.steps[:start])
-        _run(tape.steps[start:], self._known, self.count)
+        self._keep(tape.steps[start:])
 
     def whole(self, value: Value) -> Tensor:
         """A value on all the rows. It must not be written to."""
-        return self._known[value] if value.constant is None else value.constant
+        return value.read_from(self._known)
 
     def read(self, value: Value, rows: Tensor) -> Tensor:
         """A value as it would be for a batch of these rows."""
@@ -40,26 +38,24 @@ class Clean:
         tensor = self.whole(value) if like is None else self.whole(value).expand(self.whole(like).shape)
         return (like or value).layout.first(tensor).reshape(self.count, -1, channels, inner)
 
+    def _keep(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            step.run_on(self._known, self.count)
+
     def _pass_through(self, tape: Tape, steps: list[Step]) -> None:
         """Run steps that no fault reaches, in batches that stay in the cache, and keep what is read later."""
-        made = [value for step in steps for value in step.outputs]
-        kept = [value for value in made if value.from_inputs and tape.last_read.get(value, -1) >= self.start]
         # Reading large weights pays only if many rows use them.
-        wanted = max(_CACHE_BYTES, sum(step.weight_bytes for step in steps))
-        size = wanted // max(sum(value.row_bytes for value in made), 1) + 1
-        parts = []
-        for part in slices(self.count, size):
-            known = {value: self._known[value][part] for value in tape.inputs}
-            _run(steps, known, part.stop - part.start)
-            parts.append([known[value] for value in kept])
-        for value, pieces in zip(kept, zip(*parts, strict=True), strict=True):
-            self._known[value] = value.layout.join(pieces)
-        _run([step for step in steps if not step.outputs[0].from_inputs], self._known, self.count)
+        wanted = max(BATCH_BYTES, *(step.weight_bytes for step in steps))
+        size = max(1, wanted // max(step.row_bytes for step in steps))
+        batches = [self._left_by(tape, steps, part) for part in slices(self.count, size)]
+        kept = (value for value in batches[0] if value.from_inputs)
+        self._known |= {value: value.layout.join([batch[value] for batch in batches]) for value in kept}
+        self._keep([step for step in steps if not step.outputs[0].from_inputs])
 
-
-def _run(steps: Sequence[Step], known: dict[Value, Tensor], count: int) -> None:
-    def read(value: Value) -> Tensor:
-        return known[value] if value.constant is None else value.constant
-
-    for step in steps:
-        known.update(zip(step.outputs, step.run(read, count), strict=True))
+    def _left_by(self, tape: Tape, steps: list[Step], rows: slice) -> dict[Value, Tensor]:
+        live = {value: self._known[value][rows] for value in tape.inputs}
+        for step in steps:
+            step.run_on(live, rows.stop - rows.start)
+            for value in tape.spent_by(step):
+                live.pop(value, None)
+        return live

@@ -1,17 +1,17 @@
 """What a flow needs to know about a tape: its layers, and the batch size that suits each step."""
 
+import math
+from functools import cached_property
 from itertools import pairwise
 
 from torch import nn
 
 from outlast import calling
+from outlast.campaigns.graph.gains import gains_of
 from outlast.campaigns.graph.layers import layer_of
 from outlast.campaigns.graph.margins import head_of
-from outlast.campaigns.graph.tape import Tape
+from outlast.campaigns.graph.tape import BATCH_BYTES, Tape, Value
 from outlast.campaigns.subject import Subject
-
-# Batches of about this size stay in the processor's cache. An accelerator wants all that it can hold.
-_BATCH_BYTES = 2**21
 
 
 class Course:
@@ -22,14 +22,23 @@ class Course:
         # PyTorch fuses its attention layers unless they are watched, and the fused ones overflow differently.
         self.is_literal = not any(isinstance(part, nn.MultiheadAttention) for part in subject.model.modules())
         self.layers = {step: layer for step in tape.steps if (layer := layer_of(step))}
-        self.head = head_of(tape, self.layers) if subject.criterion.picks_highest else None
+        self._ranks_last_axis = subject.criterion.picks_highest and len(tape.output.shape) <= 2
+        self.head = head_of(tape, self.layers) if self._ranks_last_axis else None
         self.halts = {step.place for step in tape.steps if step.weight_bytes}
         self.sizes: list[int] = []
         on_cpu = calling.tensors(subject.inputs)[0].is_cpu
         for start, stop in pairwise(sorted({0, *self.halts, len(tape.steps)})):
             stretch = tape.steps[start:stop]
-            widest = max(value.row_bytes for step in stretch for value in step.inputs + step.outputs)
-            # Reading a large weight pays only if many rows use it.
-            wanted = max(_BATCH_BYTES, stretch[0].weight_bytes) if on_cpu else memory
-            self.sizes += [max(1, min(wanted, memory // 16) // max(widest, 1))] * len(stretch)
+            # Reading a large weight pays only if many rows use it. An accelerator wants all that it can hold.
+            wanted = max(BATCH_BYTES, stretch[0].weight_bytes) if on_cpu else memory
+            size = min(wanted, memory // 16) // max(step.row_bytes for step in stretch)
+            self.sizes += [max(1, size)] * len(stretch)
         self.sizes.append(self.sizes[-1])
+
+    def gain(self, value: Value) -> float:
+        """How much the gaps between scores may move for each unit of Σ|change| in a value."""
+        return self._gains[value] if self._ranks_last_axis else math.inf
+
+    @cached_property
+    def _gains(self) -> dict[Value, float]:
+        return gains_of(self.tape, self.layers)

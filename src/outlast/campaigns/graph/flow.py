@@ -12,7 +12,7 @@ from torch import Tensor
 from outlast.campaigns.graph.channels import Channel, carry
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.course import Course
-from outlast.campaigns.graph.margins import Margins
+from outlast.campaigns.graph.margins import Margins, leads
 from outlast.campaigns.graph.tape import Step, Value
 from outlast.campaigns.pairs import slices
 from outlast.faults.words import computable
@@ -70,6 +70,11 @@ class Flow:
         # Fronts too small to be worth running wait at a layer for others that changed the same values.
         self._waiting: dict[_Queue, list[Front]] = defaultdict(list)
         self._waiting_bytes = 0
+
+    @cached_property
+    def leads(self) -> Tensor:
+        """For each row, the least lead of a highest score in the healthy output."""
+        return leads(self.clean.whole(self._tape.output)).reshape(self.clean.count, -1).amin(1)
 
     def add_channels(self, front: Front) -> None:
         """Start a front that holds only channels. It may be far larger than a batch."""
@@ -209,10 +214,8 @@ class Flow:
         return True
 
     def _forget(self, front: Front) -> None:
-        step, last_read = self._tape.steps[front.place], self._tape.last_read
-        for value in step.inputs + step.outputs:
-            if last_read.get(value, -1) <= front.place:
-                front.faulty.pop(value, None)
+        for value in self._tape.spent_by(self._tape.steps[front.place]):
+            front.faulty.pop(value, None)
         front.place += 1
 
     def _whole(self, value: Value, front: Front) -> Tensor:

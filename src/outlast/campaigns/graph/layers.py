@@ -95,20 +95,29 @@ class Dense(Layer):
     def __init__(self, step: Step, source: Value, weight: Value, bias: Value | None, by_output: bool) -> None:
         super().__init__(step, source, weight, bias, step.outputs[0].shape[-1])
         self._output_axis = 0 if by_output else 1
-        self._features = source.shape[-1]
+        self.features = source.shape[-1]
 
     @cached_property
-    def gain(self) -> float:
-        """The greatest length of one channel's weights."""
-        return float(self._kernel.norm(dim=1 - self._output_axis).max())
+    def fan_in(self) -> float:
+        """The greatest length of the weights that lead to one channel."""
+        return float(torch.linalg.vector_norm(self._kernel, 2, 1 - self._output_axis).max())
+
+    @cached_property
+    def fan_out(self) -> float:
+        """The greatest Σ|weight| that leads from one feature."""
+        return float(torch.linalg.vector_norm(self._kernel, 1, self._output_axis).max())
+
+    def position(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The channel and the feature that each element of the weight joins."""
+        major, minor = index // self._kernel.shape[1], index % self._kernel.shape[1]
+        return (minor, major) if self._output_axis else (major, minor)
 
     def _factors(self, index: Tensor, clean: Clean, rows: Tensor) -> tuple[Tensor, Tensor]:
-        major, minor = index // self._kernel.shape[1], index % self._kernel.shape[1]
-        channel, feature = (minor, major) if self._output_axis else (major, minor)
-        return channel, clean.grid(self.source, self._features, 1)[rows, :, feature]
+        channel, feature = self.position(index)
+        return channel, clean.grid(self.source, self.features, 1)[rows, :, feature]
 
     def spread(self, channel: Channel, clean: Clean, rows: Tensor) -> Tensor | None:
-        if channel.count * channel.values.shape[2] != self._features:
+        if channel.count * channel.values.shape[2] != self.features:
             return None
         by_input = self._kernel.movedim(self._output_axis, 1)
         weights = _picked(by_input.unflatten(0, (channel.count, -1)), channel.index)

@@ -17,8 +17,7 @@ class Margins:
 
     def __init__(self, head: Dense, clean: Clean) -> None:
         self.head, self._clean = head, clean
-        first, second = clean.grid(head.output, head.channels, 1)[..., 0].topk(2).values.unbind(-1)
-        self._slack = (first - second) / 2
+        self._slack = leads(clean.grid(head.output, head.channels, 1)[..., 0]) / 2
 
     def may_change(self, value: Value, held: Tensor | Channel, rows: Tensor) -> Tensor:
         """For each row, whether this faulty source or output of the head may change a prediction."""
@@ -30,10 +29,15 @@ class Margins:
             change = value.layout.first(held - self._clean.read(value, rows))
         slack = self._slack[rows]
         # By Cauchy and Schwarz, no score moves by more than the change's length times that of its weights.
-        moved = change.reshape(*slack.shape, -1).norm(dim=2) * (
-            self.head.gain if value is self.head.source else 1
-        )
+        gain = self.head.fan_in if value is self.head.source else 1
+        moved = change.reshape(*slack.shape, -1).norm(dim=2) * gain
         return torch.lt(moved, slack).all(1).logical_not()
+
+
+def leads(scores: Tensor) -> Tensor:
+    """How far the highest score along the last axis is ahead of the next."""
+    first, second = scores.topk(2).values.unbind(-1)
+    return first - second
 
 
 def head_of(tape: Tape, layers: dict[Step, Layer]) -> Dense | None:
@@ -42,8 +46,7 @@ def head_of(tape: Tape, layers: dict[Step, Layer]) -> Dense | None:
     while value.step is not None and value.step not in layers and _keeps_scores(value.step):
         value = value.step.args[0]
     head = layers.get(value.step) if value.step else None
-    is_worthwhile = head is not None and head.channels >= _MANY_CLASSES and len(tape.output.shape) <= 2
-    return head if is_worthwhile and isinstance(head, Dense) else None
+    return head if isinstance(head, Dense) and head.channels >= _MANY_CLASSES else None
 
 
 def _keeps_scores(step: Step) -> bool:

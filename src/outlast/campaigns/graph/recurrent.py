@@ -16,7 +16,7 @@ from outlast.campaigns.tensors import leaves, tensors_in
 
 # Each operator takes input, state, weights, has_biases, layers, dropout, train, bidirectional and
 # batch_first. Its cell does one time step of one layer.
-_CELLS = {
+_CELLS: dict[Any, Any] = {
     aten.lstm.input: aten.lstm_cell.default,
     aten.gru.input: aten.gru_cell.default,
     aten.rnn_tanh.input: aten.rnn_tanh_cell.default,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,21 +17,25 @@ from outlast.campaigns.graph.strikes import OutputStrikes, WeightStrikes
 from outlast.campaigns.graph.tape import Value
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED
 from outlast.campaigns.pairs import Volley
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.subject import Indices, Subject
 from outlast.campaigns.tensors import alike, memory_of
 from outlast.campaigns.twin import Twin
 from outlast.errors import InputError
 from outlast.faults.records import Target
-from outlast.stats.strata import Integers
 
-_ROWS_CHECKED = 64
+_ROWS_CHECKED, _MOST_ROWS = 64, 8192
+
+
+def rows_that_fit(row_bytes: int, memory: int) -> int:
+    """The most rows in a block. The rest of the memory is for faulty values."""
+    return max(1, min(memory // 4 // row_bytes, _MOST_ROWS))
 
 
 @dataclass(frozen=True)
 class _Block:
     """Some rows of the subject, and what the healthy model made of them."""
 
-    rows: Integers
+    rows: Indices
     subject: Subject
     clean: Clean
     outputs: Tensor
@@ -56,13 +60,15 @@ class Graph:
         self._views = {name: views[memory] for name, memory in twin.memories.items()}
         self._strikes: dict[tuple[str, str], WeightStrikes | OutputStrikes] = {}
         self._block: _Block | None = None
-        self._check(np.arange(min(len(subject), _ROWS_CHECKED, max(1, memory // 4 // self.row_bytes))))
+        # Rows that all fit are loaded now, so that forked workers share them.
+        fitting = rows_that_fit(self.row_bytes, memory)
+        self._check(np.arange(len(subject) if len(subject) <= fitting else min(fitting, _ROWS_CHECKED)))
 
-    def outputs_on(self, rows: Integers) -> Tensor | None:
+    def outputs_on(self, rows: Indices) -> Tensor | None:
         """The healthy outputs on these rows, if they are at hand."""
         return self._block.outputs if self._block and np.array_equal(self._block.rows, rows) else None
 
-    def run(self, rows: Integers, volleys: Sequence[Volley], flags: Tensor) -> list[Volley]:
+    def run(self, rows: Indices, volleys: Sequence[Volley], flags: Tensor) -> list[Volley]:
         """Fill in the flags of pairs on a block of rows, and return those that it cannot follow."""
         try:
             declined = self._follow(rows, volleys, flags)
@@ -72,22 +78,21 @@ class Graph:
             return list(volleys)
         if not declined:
             return []
-        flags[torch.cat(declined)] = RAN_PLAINLY
-        left = ((volley, volley.pairs.where(flags[volley.pairs.ids] == RAN_PLAINLY)) for volley in volleys)
-        return [replace(volley, pairs=pairs) for volley, pairs in left if pairs]
+        flags.view(-1)[torch.cat(declined)] = RAN_PLAINLY
+        return [volley.narrowed(flags[volley.places] == RAN_PLAINLY) for volley in volleys]
 
     @torch.inference_mode()
-    def _follow(self, rows: Integers, volleys: Sequence[Volley], flags: Tensor) -> list[Tensor]:
+    def _follow(self, rows: Indices, volleys: Sequence[Volley], flags: Tensor) -> list[Tensor]:
         strikes = [self._strikes_on(volley.target) for volley in volleys]
         block = self._load(rows, min(each.start for each in strikes))
 
         def finish(ids: Tensor, rows: Tensor, outputs: Tensor) -> None:
-            flags[ids] = block.subject.flags(outputs, block.reference.index_select(0, rows), rows)
+            flags.view(-1)[ids] = block.subject.flags(outputs, block.reference.index_select(0, rows), rows)
 
         flow = Flow(self._course, block.clean, finish)
         for volley, each in zip(volleys, strikes, strict=True):
             if each.start == len(self._tape.steps):
-                flags[volley.pairs.ids] = UNUSED
+                flags.view(-1)[volley.pairs.ids] = UNUSED
             else:
                 each.strike(flow, volley)
         flow.flush()
@@ -101,7 +106,7 @@ class Graph:
                 self._strikes[key] = OutputStrikes(self._tape, self._twin.model, target)
         return self._strikes[key]
 
-    def _load(self, rows: Integers, start: int) -> _Block:
+    def _load(self, rows: Indices, start: int) -> _Block:
         """A block that holds the healthy values from step `start` on."""
         if self._block is None or self.outputs_on(rows) is None or start < self._block.clean.start:
             self._block = None  # Freed first, so that two blocks are never held at once.
@@ -112,12 +117,14 @@ class Graph:
             self._block = _Block(rows, subject, clean, outputs, subject.reference(outputs))
         return self._block
 
-    def _check(self, rows: Integers) -> None:
+    def _check(self, rows: Indices) -> None:
         """Hold the tape to the model, unwatched, on more rows than were recorded and in another order."""
-        backwards = calling.each(lambda part: part[: len(rows)].flip(0), self._subject.inputs)
+        backwards = calling.each(
+            lambda part: part[: min(len(rows), _ROWS_CHECKED)].flip(0), self._subject.inputs
+        )
         try:
             with torch.inference_mode():
-                outputs = self._load(rows, 0).outputs
+                outputs = self._load(rows, 0).outputs[:_ROWS_CHECKED]
             is_faithful = alike(outputs, self._twin.answer(backwards).flip(0))
         except InputError:
             raise

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from outlast.campaigns.graph.channels import Channel
 from outlast.campaigns.graph.edits import Edits, follow
 from outlast.campaigns.graph.flow import HUGE, Flow, Front
-from outlast.campaigns.graph.layers import Layer
+from outlast.campaigns.graph.gains import may_matter
+from outlast.campaigns.graph.layers import Dense, Layer
 from outlast.campaigns.graph.recurrent import RecurrentMatrix
 from outlast.campaigns.graph.tape import LEADING, Step, Tape, Value, aten
 from outlast.campaigns.pairs import Pairs, Volley, WeightFlaws, slices
@@ -20,7 +21,9 @@ from outlast.faults.targets import require_inside, require_width
 from outlast.faults.words import corrupt
 
 # With this many rows for each fault, PyTorch's fused recurrent layers beat a batch of faults cell by cell.
-_FUSED_ROWS = 8
+_FUSED_ROWS = 6
+_MANY_PAIRS = 256  # Fewer do not repay the pass over the weights that finds a gain.
+_USELESS_GAIN = 1e6  # With more, a bound rules out no fault that rounding does not hide.
 
 
 class WeightStrikes:
@@ -40,9 +43,14 @@ class WeightStrikes:
 
     def strike(self, flow: Flow, volley: Volley) -> None:
         """Start each pair at the first use that its fault reaches, by the cheapest way that is right."""
-        flaws, pairs = volley.flaws, volley.pairs
+        flaws = volley.flaws
         assert flaws is not None
         found = follow(flaws.stored, Edits(flaws.index, flaws.values), self._views, self._refolded)
+        if len(self._uses) == 1:
+            step, value = self._uses[0]
+            volley = _screened(step, value, found[value], flow, volley)
+        if not (pairs := volley.pairs):
+            return
         reaches = [_reaches(step, value, found[value], flow, pairs) for step, value in self._uses]
         waiting = torch.ones_like(reaches[0])
         for place, (step, value) in enumerate(self._uses):
@@ -76,23 +84,27 @@ class WeightStrikes:
         # Views that were taken while the weight was borrowed still show the original.
         stale = (view for view in self._views if memory_of(view.tensor) != memory_of(stored))
         remade = {view: moved_to(stored.untyped_storage(), view.tensor) for view in stale}
-
-        def read(value: Value) -> Tensor:
-            return remade.get(value, value.tensor)
-
         for step in self._refolded:
-            remade.update(zip(step.outputs, step.run(read, 0), strict=True))
-        return {
-            value: read(value)
-            for step, value in self._uses
-            if step.place >= start and (value in self._views or not read(value).equal(value.tensor))
-        }
+            step.run_on(remade, 0)
+        read_later = {value: value.read_from(remade) for step, value in self._uses if step.place >= start}
+        return {v: now for v, now in read_later.items() if v in self._views or not now.equal(v.tensor)}
 
 
 def _apart(held: Tensor | Channel, stored: Tensor) -> Tensor:
     """A value that stays as it is when a weight is restored, which an expanded view of that would not."""
     assert isinstance(held, Tensor)
     return held.clone() if memory_of(held) == memory_of(stored) else held
+
+
+def _screened(step: Step, value: Value, edits: Edits | None, flow: Flow, volley: Volley) -> Volley:
+    """The volley, less the pairs whose fault in a dense layer is provably too small to matter."""
+    layer = flow.course.layers.get(step)
+    is_worthwhile = volley.rows.numel() >= max(_MANY_PAIRS, flow.clean.count)
+    if not (is_worthwhile and edits and isinstance(layer, Dense) and value is layer.weight):
+        return volley
+    if not (gain := flow.course.gain(layer.output)) < _USELESS_GAIN:
+        return volley
+    return volley.narrowed(may_matter(layer, gain, edits, flow.clean, flow.leads, volley.rows))
 
 
 def _reaches(step: Step, value: Value, edits: Edits | None, flow: Flow, pairs: Pairs) -> Tensor:
@@ -129,7 +141,9 @@ def _strike_recurrent(flow: Flow, matrix: RecurrentMatrix, edits: Edits, pairs: 
     place = matrix.step.place
     for part in slices(len(pairs), flow.course.sizes[place]):
         own = pairs[part]
-        flow.add(Front(own.ids, own.rows, place + 1, dict(matrix.struck(edits, flow.clean, own))))
+        outputs = matrix.struck(edits, flow.clean, own)
+        read_later = {value: outputs[value] for value in outputs if value in flow.course.tape.last_read}
+        flow.add(Front(own.ids, own.rows, place + 1, dict(read_later)))
 
 
 def _strike_layer(flow: Flow, layer: Layer, value: Value, edits: Edits, pairs: Pairs) -> None:

@@ -12,6 +12,7 @@ from outlast import products
 from outlast.campaigns.tensors import leaves, tensors_in
 
 aten = torch.ops.aten
+BATCH_BYTES = 2**21  # Batches of about this size stay in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Value:
         assert self.constant is not None
         return self.constant
 
+    def read_from(self, known: "dict[Value, Tensor]") -> Tensor:
+        """Its tensor among the `known` ones, or else its constant."""
+        tensor = known.get(self)
+        return self.tensor if tensor is None else tensor
+
     @property
     def layout(self) -> Rows:
         """Where the rows lie, for a value that is known to have them."""
@@ -123,6 +129,11 @@ class Step:
             return True
         return len(self.outputs) == 1 and torch.Tag.pointwise in getattr(self.op, "tags", ())
 
+    @property
+    def row_bytes(self) -> int:
+        """The memory that its largest value takes for each row."""
+        return max(1, *(value.row_bytes for value in self.inputs + self.outputs))
+
     @cached_property
     def weight_bytes(self) -> int:
         """The size of the largest matrix of weights that it reads."""
@@ -133,6 +144,11 @@ class Step:
         """The output tensors for a batch of `rows`."""
         result = self.call(read, rows, literal=literal)
         return [result] if isinstance(result, Tensor) else tensors_in(result)
+
+    def run_on(self, known: dict[Value, Tensor], rows: int) -> None:
+        """Add its outputs to the `known` values, which hold all its inputs but the constants."""
+        outputs = self.run(lambda value: value.read_from(known), rows)
+        known.update(zip(self.outputs, outputs, strict=True))
 
     def call(self, read: Callable[[Value], Tensor], rows: int, *, literal: bool = False) -> Any:
         """Whatever the operator returns.
@@ -193,6 +209,10 @@ class Tape:
                 self.readers.setdefault(value, []).append(step)
         self.last_read = {value: steps[-1].place for value, steps in self.readers.items()}
         self.last_read[self.output] = len(self.steps)
+
+    def spent_by(self, step: Step) -> list[Value]:
+        """The values of a step that no later one reads."""
+        return [value for value in step.inputs + step.outputs if self.last_read.get(value, -1) <= step.place]
 
     @property
     def row_bytes(self) -> int:

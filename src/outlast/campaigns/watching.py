@@ -1,0 +1,52 @@
+"""Seeing which tensors a model's operators use."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from outlast.campaigns.tensors import memory_of, tensors_in
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """A block to run a model in: no gradients, and no `torch.compile`, whose code would ignore new hooks."""
+    is_loaded = "torch._dynamo" in sys.modules  # Importing it would take a second.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager") if is_loaded else nullcontext():
+        yield
+
+
+class Watcher(TorchDispatchMode):
+    """Sees each operator that runs."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it. `evaluating` does that job.
+
+
+class Audit(Watcher):
+    """Notes the tensors that operators use, and stops short of the first write to `protected` memory."""
+
+    def __init__(self, protected: set[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.objects: set[int] = set()
+        self.memories: set[int] = set()
+        self.wrote = False
+        self._protected = protected
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        used = tensors_in([args, list(kwargs.values())])
+        self.objects.update(map(id, used))
+        self.memories.update(map(memory_of, used))
+        if op._schema.is_mutable:
+            formal = op._schema.arguments
+            given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+            written = tensors_in([given.get(argument.name) for argument in formal if argument.is_write])
+            if not self._protected.isdisjoint(map(memory_of, written)):
+                self.wrote = True
+                raise PermissionError("The tensor is borrowed.")
+        return op(*args, **kwargs)
