@@ -4,6 +4,7 @@ Words choose the rows whose names hold any of them. Times are processor time on 
 alternate between the two sides. Peak memory is read from Linux's /proc.
 """
 
+import compileall
 import ctypes
 import gc
 import os
@@ -18,6 +19,8 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 
 import numpy as np
 from rows import ROWS
+
+import outlast
 
 SECONDS_A_TURN, SECONDS_A_ROW, FEWEST_TURNS, MOST_TURNS = 0.03, 1.0, 3, 9
 
@@ -71,6 +74,7 @@ def row(name):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # scikit-learn's fits stop at their limit of epochs, and say so.
+    compileall.compile_dir(Path(outlast.__file__).parent, quiet=1)  # As installing it would.
     print("| Job | Outlast, ms | Alternative, ms | Times as fast | Peak MB | Answers |\n" + "|---" * 6 + "|")
     for name in ROWS:
         if any(word in name for word in sys.argv[1:] or [""]):

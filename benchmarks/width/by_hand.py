@@ -42,6 +42,27 @@ def dead(model, share):
         weight[index] = values
 
 
+@contextmanager
+def struck(model, fault, share):
+    """Noise on every link, or a share of the links stuck, or of their bits flipped."""
+    weights, rng = [each.data.view(-1) for each in links(model)], np.random.default_rng(torch.seed())
+    saved = [weight.clone() for weight in weights]
+    for weight in weights:
+        if fault == "bitflip":
+            count = 32 * len(weight)
+            bits = rng.choice(count, rng.binomial(count, share), replace=False, shuffle=False)
+            np.bitwise_xor.at(weight.numpy().view(np.uint32), bits >> 5, (1 << (bits & 31)).astype(np.uint32))
+            continue
+        peak = max(abs(float(end)) for end in weight.aminmax())
+        if fault == "noise":
+            weight.add_(torch.randn_like(weight), alpha=0.1 * peak)
+        else:
+            index = rng.choice(len(weight), rng.binomial(len(weight), share), replace=False, shuffle=False)
+            weight.numpy()[index] = rng.choice([0, peak, -peak], len(index), p=[0.84, 0.08, 0.08])
+    yield
+    torch._foreach_copy_(weights, saved)
+
+
 class Dying:
     """A share of the links dies at uniform times up to the horizon."""
 

@@ -52,20 +52,22 @@ def table(rows):
     return path
 
 
-def damage(name, share):
+def damage(name, share, fault="dead"):
     """Sample, strike, answer 16 inputs and restore."""
     model, (x, _) = subjects.model(name), subjects.examples(name, 16)
+    wear = outlast.Wear(fault, when=outlast.Exactly(fraction=share))
 
     @torch.no_grad()
-    def answer(strike):
-        with strike():
+    def ours():
+        with outlast.damage(model, wear.sample(model)):
             model(x)
 
-    ours, theirs = (
-        lambda: outlast.damage(model, dead(share).sample(model)),
-        lambda: by_hand.dead(model, share),
-    )
-    return partial(answer, ours), partial(answer, theirs)
+    @torch.no_grad()
+    def theirs():
+        with by_hand.dead(model, share) if fault == "dead" else by_hand.struck(model, fault, share):
+            model(x)
+
+    return ours, theirs
 
 
 def serve(name, batches):
@@ -261,59 +263,55 @@ def first_fit(**environment):
     ]
 
 
-def each(feature, function, sizes, *cases, **settings):
-    return {f"{feature}: {sizes.format(*case)}": partial(function, *case, **settings) for case in cases}
-
-
-STEPS = ("small", 200), ("usual", 100), ("wide", 20), ("deep", 40), ("LSTM", 10), ("ViT", 10)
-LIVES = ("small", "tmr", 16, 1000), ("usual", "tmr", 8, 500), ("wide", "single", 2, 250)
-LIVES += ("depthwise", "single", 2, 64), ("small", "heal-1", 16, 500), ("usual", "heal-1", 8, 500)
-ROWS = {
-    **each(
-        "damage", damage, "{}, {:.2%} dead", ("small", 0.04), ("ViT", 0.01), ("wide", 0.01), ("wide", 0.5)
+# The title of each feature's rows, the function that makes them, and its arguments for each row.
+STEPS = [("small", 200), ("usual", 100), ("wide", 20), ("deep", 40), ("LSTM", 10), ("ViT", 10)]
+TABLES = [(100,), (1000,), (10_000,)]
+FEATURES = [
+    ("damage: {}, {:.2%} dead", damage, [("small", 0.04), ("ViT", 0.01), ("wide", 0.01), ("wide", 0.5)]),
+    ("damage: {}, {:.2%} dead", damage, [("100M", 1e-4), ("100M", 0.01)]),
+    (
+        "damage: wide, {1:.2%} {2}",
+        damage,
+        [("wide", 0.1, "stuck"), ("wide", 1e-3, "bitflip"), ("wide", 1, "noise")],
     ),
-    **each("damage", damage, "{}, {:.2%} dead", ("100M", 1e-4), ("100M", 0.01)),
-    **each("serve under wear", serve, "{}, {} batches", ("small", 500), ("wide", 50), ("depthwise", 30)),
-    **each("own loop under wear", own_loop, "{}, {} steps", ("small", 200), ("usual", 100), ("ViT", 10)),
-    **each("train", train, "{}, {} steps", *STEPS, ("depthwise", 10)),
-    **each("train under wear", train, "{}, {} steps", *STEPS, dying=0.3),
-    **each("train resampled", train, "{}, {} steps", *STEPS, resampled=0.3),
-    **each("train replicas", replicas, "{1} × {0}, {2} steps", ("small", 16, 100), ("usual", 5, 50)),
-    **each("Cluster", cluster, "3 × {}", ("small",), ("wide",), ("LSTM",)),
-    **each(
-        "Healer at rest", heal, "3 × {}, {} batches", ("small", 1000), ("usual", 500), ("ViT", 40), share=0
+    ("serve under wear: {}, {} batches", serve, [("small", 500), ("wide", 50), ("depthwise", 30)]),
+    ("own loop under wear: {}, {} steps", own_loop, [("small", 200), ("usual", 100), ("ViT", 10)]),
+    ("train: {}, {} steps", train, [*STEPS, ("depthwise", 10)]),
+    ("train under wear: {}, {} steps", partial(train, dying=0.3), STEPS),
+    ("train resampled: {}, {} steps", partial(train, resampled=0.3), STEPS),
+    ("train replicas: {1} × {0}, {2} steps", replicas, [("small", 16, 100), ("usual", 5, 50)]),
+    ("Cluster: 3 × {}", cluster, [("small",), ("wide",), ("LSTM",)]),
+    (
+        "Healer at rest: 3 × {}, {} batches",
+        partial(heal, share=0),
+        [("small", 1000), ("usual", 500), ("wide", 40), ("ViT", 40)],
     ),
-    **each(
-        "Healer healing", heal, "3 × {}, {} batches", ("small", 200), ("usual", 100), ("ViT", 8), share=0.3
+    (
+        "Healer healing: 3 × {}, {} batches",
+        partial(heal, share=0.3),
+        [("small", 200), ("usual", 100), ("wide", 10), ("depthwise", 8), ("ViT", 8)],
     ),
-    **each("lifetime", lifetime, "{}, {} × {}", *LIVES),
-    **each(
-        "replay", replay, "{}, {:,} faults × {}", ("small", 100, 64), ("deep", 1000, 64), ("ViT", 200, 16)
-    ),
-    **each(
-        "replay", replay, "{}, {:,} faults × {}", ("depthwise", 200, 16), ("LSTM", 200, 16), ("100M", 20, 4)
-    ),
-    **each("assess", assess, "{}, {:,} pairs", ("small", 2000), ("usual", 20_000), ("depthwise", 2000)),
-    **each(
-        "harden", harden, "{}, {} × {:,} rows", ("small", 10, 2048), ("usual", 10, 2048), ("ViT", 1, 1024)
-    ),
-    **each("MLPClassifier.fit", classifier, "{:,} rows", (100,), (1000,), (10_000,)),
-    **each("MLPRegressor.fit", regressor, "{:,} rows", (100,), (1000,), (10_000,)),
-    **each("MLPClassifier.predict", predict, "{:,} rows", (2000,), (1_000_000,)),
-    **each("load_data", read, "{:,} rows", (2000,), (100_000,), (1_000_000,)),
-    **each("cold outlast", command, "{}, {:,} rows", ("assess", 2000, "--budget", "20000")),
-    **each(
-        "cold outlast",
+    ("lifetime: {}, {} × {}", lifetime, [("small", "tmr", 16, 1000), ("usual", "tmr", 8, 500)]),
+    ("lifetime: {}, {} × {}", lifetime, [("wide", "single", 2, 250), ("depthwise", "single", 2, 64)]),
+    ("lifetime: {}, {} × {}", lifetime, [("small", "heal-1", 16, 500), ("usual", "heal-1", 8, 500)]),
+    ("replay: {}, {:,} faults × {}", replay, [("small", 100, 64), ("deep", 1000, 64), ("ViT", 200, 16)]),
+    ("replay: {}, {:,} faults × {}", replay, [("depthwise", 200, 16), ("LSTM", 200, 16), ("100M", 20, 4)]),
+    ("assess: {}, {:,} pairs", assess, [("small", 2000), ("usual", 20_000), ("depthwise", 2000)]),
+    ("harden: {}, {} × {:,} rows", harden, [("small", 10, 2048), ("usual", 10, 2048), ("ViT", 1, 1024)]),
+    ("MLPClassifier.fit: {:,} rows", classifier, TABLES),
+    ("MLPRegressor.fit: {:,} rows", regressor, TABLES),
+    ("MLPClassifier.predict: {:,} rows", predict, [(2000,), (1_000_000,)]),
+    ("load_data: {:,} rows", read, [(2000,), (100_000,), (1_000_000,)]),
+    (
+        "cold outlast: {}, {:,} rows",
         command,
-        "{}, {:,} rows",
-        ("harden", 2000, "--fraction", "0.3", "--methods", "resample"),
+        [
+            ("assess", 2000, "--budget", "20000"),
+            ("harden", 2000, "--fraction", "0.3", "--methods", "resample"),
+            ("lifetime", 2000, "--fraction", "1", "--members", "1", "--strategies", "single,tmr,heal-1"),
+        ],
     ),
-    **each(
-        "cold outlast",
-        command,
-        "{}, {:,} rows",
-        ("lifetime", 2000, "--fraction", "1", "--members", "1", "--strategies", "single,tmr,heal-1"),
-    ),
-    "cold MLPClassifier.fit: compiled before": first_fit,
-    "cold MLPClassifier.fit: first compilation": partial(first_fit, NUMBA_CACHE_DIR="{folder}"),
-}
+    ("cold MLPClassifier.fit: compiled before", first_fit, [()]),
+    ("cold MLPClassifier.fit: first compilation", partial(first_fit, NUMBA_CACHE_DIR="{folder}"), [()]),
+]
+ROWS = {title.format(*case): partial(make, *case) for title, make, cases in FEATURES for case in cases}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from outlast import Backprop, Exactly, InputError, Schedule, Wear, damage, train
+from outlast import Backprop, Exactly, Fault, InputError, Schedule, Wear, damage, train
 from outlast.faults.kinds import KINDS, PRESETS
 
 
@@ -91,3 +91,9 @@ def test_a_saved_map_still_knows_its_masks_shapes(tmp_path):
         assert torch.equal(fitting.weight == 0, torch.eye(6, 16).bool())
     with pytest.raises(InputError, match="The mask for"), damage(transposed, schedule):
         pass
+
+
+@pytest.mark.parametrize("name", ["Reversed", "a-name-that-is-too-long", "é"])
+def test_a_fault_whose_name_could_not_be_saved_is_refused(name):
+    with pytest.raises(InputError, match="A fault's name"):
+        type("Custom", (Fault,), {"name": name})

@@ -355,3 +355,14 @@ def test_large_layers_may_recompute_their_activations():
     for each in (model, plain):
         train(each, (X, LABELS), epochs=1, batch_size=240, rule=Backprop(0.01))
     torch.testing.assert_close(flat(model), flat(plain))
+
+
+def test_adam_leaves_no_denormals_where_gradients_have_stopped():
+    weight = nn.Parameter(torch.ones(4))
+    optimiser, reference = Adam().optimiser([weight]), torch.optim.Adam([twin := nn.Parameter(torch.ones(4))])
+    for step in range(1000):
+        weight.grad = twin.grad = torch.tensor([1.0, -1, step == 0, 0])
+        optimiser.step()
+        reference.step()
+    torch.testing.assert_close(weight, twin)
+    assert optimiser.state[weight]["exp_avg"][2] == 0 < reference.state[twin]["exp_avg"][2]

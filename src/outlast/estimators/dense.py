@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from outlast.errors import InputError
 from outlast.faults.damage import damage
 from outlast.faults.kinds import as_hits
-from outlast.faults.records import SITES
+from outlast.faults.records import SITES, Target
 from outlast.faults.schedule import Schedule
-from outlast.faults.targets import Target, locate
+from outlast.faults.targets import locate
 from outlast.kernel.plan import is_affine
 
 ACTIVATIONS = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid}

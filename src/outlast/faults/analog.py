@@ -14,7 +14,8 @@ from outlast.faults.words import as_words, computable, fading, handy, stored_as
 def is_analog(hits: Hits) -> NDArray[np.bool_]:
     """Which hits scale, shift or fade a number without fixing it."""
     gain, offset, decay = (hits.packed(name)[()] for name in ("gain", "offset", "decay"))
-    return np.asarray((gain != 0) & ((gain != 1) | (offset != 0) | (decay != 0)))
+    passes = gain != 0
+    return np.asarray(passes & ((gain != 1) | (offset != 0) | (decay != 0)) if passes.any() else passes)
 
 
 class Analog:

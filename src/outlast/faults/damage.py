@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from outlast import calling
 from outlast.errors import InputError
 from outlast.faults.outputs import OutputFaults
+from outlast.faults.records import Target
 from outlast.faults.schedule import Schedule
-from outlast.faults.targets import State, Target, locate
+from outlast.faults.targets import State, locate
 from outlast.faults.weights import WeightFaults
 
 if TYPE_CHECKING:
@@ -104,9 +105,8 @@ class Damage:
             for output in self._outputs:
                 undo.enter_context(output.source.register_forward_hook(_Hook(output.after_source)))
                 undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
-            if (
-                self._outputs and "torch._dynamo" in sys.modules
-            ):  # Code compiled earlier would skip the hooks.
+            if self._outputs and "torch._dynamo" in sys.modules:
+                # Code that was compiled earlier would skip the hooks.
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             if self._weights and not isinstance(self.model, torch.jit.ScriptModule):
                 undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))

@@ -1,5 +1,6 @@
 """What a failure does to a stored number."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.errors import InputError, require_between, require_choice, require_count, require_positive
-from outlast.faults.records import AnyFailures, FailureColumns, Hits
+from outlast.faults.records import FAILURE, AnyFailures, FailureColumns, Hits
 
 
 class Fault(ABC):
@@ -22,6 +23,10 @@ class Fault(ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "name" in vars(cls):
+            if len(cls.name) > FAILURE["fault"].itemsize or not re.fullmatch("[a-z0-9_-]+", cls.name):
+                raise InputError(
+                    f"A fault's name is up to 16 small letters, digits or dashes; got {cls.name!r}."
+                )
             KINDS[cls.name] = cls
 
     def positions(self, width: int) -> tuple[int, ...] | None:
@@ -291,13 +296,15 @@ def as_fault(fault: Fault | str) -> Fault:
 def by_kind(failures: AnyFailures) -> Iterator[tuple[type[Fault], NDArray[np.intp] | None]]:
     """Each kind of fault that occurs, with its rows, or with None if it has them all."""
     names = failures["fault"]
-    if len(names) and (names.strides == (0,) or (names == names[0]).all()):
+    if len(names) and names.strides == (0,):
         yield KINDS[names[0].decode()], None
         return
+    front, back = names[:, None].view(np.uint64).T  # Numbers compare ten times as fast as text.
     pending = np.ones(len(names), bool)
     while pending.any():
-        alike = names == (name := names[pending.argmax()])
-        yield KINDS[name.decode()], np.flatnonzero(alike)
+        row = pending.argmax()
+        alike = (front == front[row]) & (back == back[row])
+        yield KINDS[names[row].decode()], None if alike.all() else np.flatnonzero(alike)
         pending &= ~alike
 
 

@@ -44,7 +44,7 @@ def _bitwise(hits: Hits, stored: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each hit's own `keep` and `toggle`. A hit that scales or shifts a number leaves its bits to others."""
     words, hold, whole = f"i{stored.element_size()}", hits.packed("hold"), hits.packed("gain") == 0
     keep, toggle = np.where(whole, np.zeros((), words), (~hold).astype(words)), hits.packed("flip")
-    if hits.uses("offset"):
+    if hits.uses("offset") and whole.any():
         values = stored_as(torch.tensor(hits.packed("offset")), stored.dtype)
         toggle = toggle ^ as_words(values).numpy() * whole
     if hits.uses("hold"):

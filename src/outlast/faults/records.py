@@ -71,11 +71,6 @@ class Hits(Columns, blank=_HARMLESS_HIT):
     """
 
 
-def harmless_hits(count: int) -> Hits:
-    """Hits that leave a number as it is."""
-    return Hits(count)
-
-
 def merged(tables: Sequence[Hits], shifts: Sequence[int]) -> Hits:
     """Several tensors' hits in time order, for one long tensor in which those start at `shifts`."""
     hits = Hits.join(tables)

@@ -1,6 +1,7 @@
 """Choosing exactly so many components, none twice, at a few nanoseconds each."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,7 @@ def _by_sorting(size: int, count: int, rng: np.random.Generator) -> NDArray[np.i
     found = np.empty(0, int)
     while len(found) < count:
         found = np.sort(rng.integers(size, size=draws, dtype=np.int32 if size < 2**31 else np.int64))
-        found = found[np.append(True, found[1:] != found[:-1])]
+        found = found[_is_first(found)]
     surplus = rng.choice(len(found), len(found) - count, replace=False, shuffle=False)
     return np.delete(found, surplus).astype(np.int64, copy=False)
 
@@ -38,9 +39,16 @@ def _mask(size: int, count: int, rng: np.random.Generator) -> NDArray[np.bool_]:
     """Mark a few too few by a random byte each, and then the rest one by one."""
     words = rng.integers(2**64, size=math.ceil(size / 8), dtype=np.uint64)
     mask = words.view(np.uint8)[:size] < int(256 * (count - _margin(count)) / size)
-    while (missing := count - np.count_nonzero(mask)) > 0:
-        mask[rng.integers(size, size=missing)] = True
+    missing = count - int(np.count_nonzero(mask))
+    while missing > 0:
+        drawn = np.sort(rng.integers(size, size=missing))
+        missing -= int(np.count_nonzero(_is_first(drawn) & ~mask[drawn]))
+        mask[drawn] = True
     return _mask(size, count, rng) if missing else mask
+
+
+def _is_first(ordered: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.concatenate([[True], ordered[1:] != ordered[:-1]])
 
 
 def _margin(count: int) -> float:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
 from outlast.faults.components import nodes_of
-from outlast.faults.records import SITES, Hits
-from outlast.faults.records import Target as Target
+from outlast.faults.records import SITES, Hits, Target
 from outlast.faults.schedule import Schedule
 from outlast.faults.words import peak, storage, width
 

@@ -51,7 +51,7 @@ class Exactly(Timing):
                 f"A fraction of {self.fraction:g} of {components:,} components rounds to no failure. "
                 "Raise it, or give Poisson a rate per component."
             )
-        return horizon * rng.random(count) if horizon else np.zeros(count)
+        return horizon * rng.random(count) if horizon else _at_once(count)
 
     def __repr__(self) -> str:
         return f"Exactly({self.count if self.fraction is None else f'fraction={self.fraction}'})"
@@ -135,6 +135,10 @@ class Weibull(Timing):
         return -math.expm1(-((horizon / self.scale) ** self.shape)) * components
 
 
+def _at_once(count: int) -> NDArray[np.float64]:
+    return np.broadcast_to(0.0, count)
+
+
 def _require_horizon(horizon: float) -> None:
     if horizon == 0:
         raise InputError("A rate gives no failures in no time: pass a horizon above 0.")
@@ -147,6 +151,6 @@ def _independent_lives(
     chance = -math.expm1(-hazard)
     count = rng.binomial(components, chance)
     if not horizon:
-        return np.zeros(count)
+        return _at_once(count)
     quantiles = chance * rng.random(count)
     return np.asarray(horizon * (-np.log1p(-quantiles) / hazard) ** (1 / shape))

@@ -78,10 +78,6 @@ class WeightFaults:
             return gradient
         return self._in_force().scale(gradient, in_place=in_place)
 
-    def scale_in_place(self, gradient: Tensor) -> None:
-        """`scale_gradient`, for a gradient that nothing else needs."""
-        self.scale_gradient(gradient, in_place=True)
-
     def restore(self) -> None:
         """Give every failed element its clean value back."""
         if not self.struck:

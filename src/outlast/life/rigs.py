@@ -13,8 +13,9 @@ from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.feedback import member_outputs
 from outlast.faults.damage import Damage
+from outlast.faults.records import Target
 from outlast.faults.schedule import Schedule
-from outlast.faults.targets import Target, locate
+from outlast.faults.targets import locate
 from outlast.hardening import scrubbing
 from outlast.life.design import Design
 from outlast.life.fleet import Fleet

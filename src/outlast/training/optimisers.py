@@ -9,6 +9,7 @@ from torch.optim.sgd import sgd
 
 _ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 _SGD: dict[str, Any] = {"foreach": False, "dampening": 0, "nesterov": False, "maximize": False}
+_STEPS_PER_FLUSH, _NEGLIGIBLE = 256, 1e-25
 _ONE = torch.ones((), device="cpu")  # A Python number would be made a tensor again for each parameter.
 
 
@@ -48,6 +49,15 @@ class LeanAdam(Lean):
                 self._update_through_copy(parameter, settings)
         for group in alike.values():
             self._fuse(group, group, settings)
+        self.defaults["calls"] = calls = self.defaults.get("calls", 0) + 1
+        if calls % _STEPS_PER_FLUSH == 0:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Where no gradient comes, as at a dead link, averages decay into denormals, at half the speed."""
+        for state in filter(None, self.state.values()):
+            for name in ("exp_avg", "exp_avg_sq"):
+                state[name] = state[name].hardshrink(_NEGLIGIBLE)
 
     def _update_through_copy(self, parameter: Tensor, settings: dict[str, Any]) -> None:
         """What a 16-bit weight is too coarse to take of a step is carried over to the next."""

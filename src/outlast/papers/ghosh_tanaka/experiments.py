@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 
 import numpy as np
 import pandas as pd
@@ -62,7 +60,7 @@ class Trial:
         """For each run, the failures of all these wears together."""
         grouped = [(wear, wear.groups(self.model)) for wear in wears]
         return [
-            reduce(add, [wear.draw(groups, self.steps, self.rng) for wear, groups in grouped])
+            Schedule.join([wear.draw(groups, self.steps, self.rng) for wear, groups in grouped])
             for _ in self.runs
         ]
 

@@ -69,7 +69,7 @@ def serve_until_lost(settings: Settings, task: Mission) -> Arrays:
             break
     times = STEP * PASS * np.arange(len(scores))
     lives = [
-        [end_of_life(times, own, schedule.failures["time"], FLOOR) / PASS for own in voices]
+        [end_of_life(times, own, schedule.times(), FLOOR) / PASS for own in voices]
         for voices, schedule in zip(np.stack(scores, axis=-1), schedules, strict=True)
     ]
     return {
