@@ -1,5 +1,7 @@
 """Weights that are weakened, shifted or drifting, but still learn."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -21,18 +23,15 @@ def is_analog(hits: Hits) -> NDArray[np.bool_]:
 class Analog:
     """A write to such a weight counts as a step on the clean one underneath, and shows through the fault.
 
-    Its tensors have an entry for each word that has failed, in the order of `Marks.first`.
+    Its tensors have an entry for each word that has failed, in the order of `Turns.first`.
     """
 
     def __init__(self, hits: Hits, marks: Marks, stored: Tensor) -> None:
-        self._marks, self._struck = marks, 0
+        self._hits, self._marks, self._struck = hits, marks, 0
         drifts = np.flatnonzero(hits["decay"]) if hits.uses("decay") else np.empty(0, int)
         self._drifts, self._drifting_cells = hits[drifts], marks.turns.cells(drifts)
         self._shown = self._unfaded = stored.new_empty(0)
         self._learnt = computable(self._shown)
-        learns = np.zeros(len(hits), bool)
-        learns[marks.turns.cells(np.flatnonzero(np.broadcast_to(is_analog(hits), len(hits))))] = True
-        self._learns = torch.from_numpy(learns).to(stored.device)
 
     @property
     def drifts(self) -> bool:
@@ -42,6 +41,8 @@ class Analog:
     def absorb(self, memory: Memory) -> None:
         """Credit what was written since `note` to the clean weights, and undo the fading."""
         found = self._read(memory)
+        if not self.drifts and torch.equal(as_words(found), as_words(self._shown)):
+            return
         learns = self._learns[: len(found)]
         written = learns & (as_words(found) != as_words(self._shown))
         if written.any():
@@ -67,12 +68,19 @@ class Analog:
 
     def note(self, memory: Memory) -> None:
         """Remember what the weights show now."""
-        self._shown = self._read(memory)
+        self._shown = self._read(memory) if self.drifts or self._marks.holds else self._unfaded
 
     def credit(self, clean: Tensor) -> None:
         """Add what was learnt to the values that the weights had before they failed."""
         taught = clean[: len(self._learnt)]
         taught.copy_(torch.where(self._learnt == 0, taught, stored_as(taught + self._learnt, clean.dtype)))
+
+    @cached_property
+    def _learns(self) -> Tensor:
+        rows = np.flatnonzero(np.broadcast_to(is_analog(self._hits), len(self._hits)))
+        learns = np.zeros(len(self._hits), bool)
+        learns[self._marks.turns.cells(rows)] = True
+        return torch.from_numpy(learns).to(self._shown.device)
 
     def _read(self, memory: Memory) -> Tensor:
         return memory.numbers(memory.words[memory.places[self._marks.turns.first(self._struck)]])

@@ -82,8 +82,10 @@ def moved(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
     if peaks is not None:
         offset = offset + column(hits, "peaks", wide) * peaks
     # Selected, not multiplied: 0 × inf must be 0, and an untouched -0.0 or NaN must keep its bits.
-    changed = stored_as(torch.where(gain == 0, offset, gain * wide + offset), values.dtype)
-    return torch.where((gain == 1) & (offset == 0), values, changed)
+    changed = gain * wide + offset
+    if not hits.packed("gain").all():
+        changed = torch.where(gain == 0, offset, changed)
+    return torch.where((gain == 1) & (offset == 0), values, stored_as(changed, values.dtype))
 
 
 def corrupt(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
