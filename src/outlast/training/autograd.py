@@ -17,15 +17,12 @@ from outlast.training.layout import fastest_layout
 from outlast.training.losses import LOSSES, Loss, checked_loss
 from outlast.training.snapshot import Snapshot
 
-_LARGEST_KEPT_BLOCK = 31 * 2**20
-
 
 def train_by_autograd(replica: Replica, course: Course) -> None:
     """Train one module in place."""
     model, rule = replica.model, course.rule
     if not (parameters := trainable(model)):
         raise InputError("The model has nothing to train: no parameter requires a gradient.")
-    _keep_freed_memory()
     optimiser = rule.optimiser(parameters)
     descent = Descent(course, [replica], optimiser)
     optimiser.register_step_post_hook(descent.clip)  # So that it runs before those of faults and codes.
@@ -89,11 +86,3 @@ def _kept_finite(statistics: list[Tensor]) -> Iterator[None]:
     yield
     if statistics and not math.isfinite(torch.cat(statistics).sum(dtype=torch.float32)):
         before.restore()
-
-
-def _keep_freed_memory() -> None:
-    """Free one large block, from which glibc learns to keep smaller ones.
-
-    Otherwise it may hand each step's activations back to the system, and fault them in again page by page.
-    """
-    torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")
