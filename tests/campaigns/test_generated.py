@@ -2,7 +2,7 @@
 
 import torch
 from campaigns.loop import SERIAL, assert_as_in_the_loop, faulty_outputs, some_faults
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -105,6 +105,7 @@ def build(plan):
     on=st.sampled_from(["parameters", "parameters", "nodes", "activations"]),
     seed=st.integers(0, 1000),
 )
+@example(plan=11, head=0, rows=1, on="activations", seed=137)  # A norm overflows by memory format.
 def test_replay_equals_the_loop(plan, head, rows, on, seed):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Conv2d(2, WIDTH, 3, padding=1), build(plan), HEADS[head]()).eval()

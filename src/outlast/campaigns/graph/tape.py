@@ -40,7 +40,7 @@ class Rows:
         first = self.first(tensor)
         if isinstance(rows, slice):
             return self.back(first[rows])
-        if first.ndim == 4 and first.is_contiguous(memory_format=torch.channels_last):
+        if _has_channels_last(first):
             return self.back(first.movedim(1, -1).index_select(0, rows).movedim(-1, 1))
         return self.back(first.index_select(0, rows))
 
@@ -167,10 +167,11 @@ class Step:
             return arg.per_row * rows if kind is Size else arg
 
         args = fill(self.args)
-        if self.op in _CONVOLUTIONS_2D and args[0].ndim == 4:
-            order = torch.contiguous_format if literal else torch.channels_last
-            args[0] = args[0].to(memory_format=order)
-        elif self.op in _PRODUCTS and not (literal or self.kwargs):
+        if literal:
+            args = [arg.contiguous() if _has_channels_last(arg) else arg for arg in args]
+        elif self.op in _CONVOLUTIONS_2D and args[0].ndim == 4:
+            args[0] = args[0].to(memory_format=torch.channels_last)
+        elif self.op in _PRODUCTS and not self.kwargs:
             x, weight, bias = args if self.op is aten.linear.default else (args[1], args[2].t(), args[0])
             if x.numel() * len(weight) >= _LARGE_PRODUCT:
                 return products.linear(x, weight, bias)
@@ -218,6 +219,10 @@ class Tape:
     def row_bytes(self) -> int:
         """The memory that keeping every value takes, for each row."""
         return sum(value.row_bytes for step in self.steps if not step.is_view for value in step.outputs)
+
+
+def _has_channels_last(arg: Any) -> bool:
+    return type(arg) is Tensor and arg.ndim == 4 and arg.is_contiguous(memory_format=torch.channels_last)
 
 
 def tap(tensor: Tensor) -> Tensor:
