@@ -101,6 +101,21 @@ def test_each_fault_meets_the_model_as_given_and_the_original_stays_so(kind):
     assert all(value.equal(before[name]) for name, value in model.state_dict().items())
 
 
+def test_a_campaign_under_autocast_sees_each_fault(monkeypatch):
+    monkeypatch.undo()
+    model, x = nn.Linear(2, 2, bias=False), torch.tensor([[2.0, 1.0]])
+    nn.init.eye_(model.weight)
+    with torch.autocast("cpu"):
+        assert outlast.assess(model, x, "dead", budget=4).sdc.value == 0.25
+        assert outlast.sweep(model, x.flip(1), "dead", rates=[1], runs=1).scores.tolist() == [[0]]
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        model, x = mlp(), 3 * torch.randn(20, 6)
+        assert assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL)).changed.any()
+
+
 def test_a_model_built_for_one_size_of_batch():
     model = nn.Sequential(nn.Linear(6, 4), nn.Flatten(0), nn.Unflatten(0, (20, 4)))
     x = torch.randn(20, 6)

@@ -33,10 +33,11 @@ class Suspects:
     harm: Floats
 
     def joined_by(self, faults: Schedule, harm: Floats) -> "Suspects":
-        """The worst of these and some more, each once."""
+        """The worst of these and some more, with no component twice."""
         found = np.argsort(-harm, kind="stable")[: min(8 * _WORST, np.count_nonzero(harm))]
         faults, harm = self.faults + faults[found], np.append(self.harm, harm[found])
-        distinct = np.flatnonzero(~faults.to_frame().duplicated())
+        _, distinct = np.unique(faults.failures[["site", "tensor", "index", "bit"]], return_index=True)
+        distinct.sort()  # Ties stay in the order that they were met in.
         return Suspects(faults[distinct], harm[distinct]).ranked()
 
     def ranked(self) -> "Suspects":

@@ -29,7 +29,7 @@ def memory_of(tensor: Tensor) -> int:
 
 
 def moved_to(memory: torch.UntypedStorage, view: Tensor) -> Tensor:
-    """The same view, of a copy of its memory."""
+    """The same view, of this memory."""
     return view.new_empty(0).set_(memory, view.storage_offset(), view.shape, view.stride())
 
 

@@ -59,6 +59,7 @@ class Twin:
 
     def answer(self, inputs: Inputs) -> Tensor:
         """The part of the model's output that is judged. The model may write to the inputs."""
+        torch.clear_autocast_cache()  # Its casts of the weights would hide a new fault.
         if self._seed:
             self._seed(0)
         for namespace, saved in self._namespaces:
@@ -130,8 +131,9 @@ def _borrowing_copy(model: nn.Module) -> tuple[nn.Module, dict[int, list[Tensor]
         if type(value) is OrderedDict and not value:  # Empty tables of hooks are most of `deepcopy`'s work.
             copies[id(value)] = OrderedDict()
         elif id(value) not in copies and _can_borrow(value):
+            view = moved_to(value.untyped_storage(), value)  # Unlike `.data`, never an inference tensor.
             is_parameter = isinstance(value, nn.Parameter)
-            copies[id(value)] = nn.Parameter(value.data, value.requires_grad) if is_parameter else value.data
+            copies[id(value)] = nn.Parameter(view, value.requires_grad) if is_parameter else view
             borrowed[memory_of(value)].append(copies[id(value)])
     return copied(model, copies), dict(borrowed)
 
