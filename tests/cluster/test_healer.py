@@ -312,3 +312,58 @@ def test_a_nan_input_or_a_bad_label_harms_nothing(members, blobs):
 def test_bad_settings_name_their_cause(change, message, members, blobs):
     with pytest.raises(InputError, match=message):
         Healer(**{"model": members[0], "inputs": blobs[0], **CLASSES} | change)
+
+
+def protected(member, blobs, method):
+    flips = Wear("bitflip", when=Exactly(fraction=1e-3))
+    return outlast.harden(member, blobs, flips, method, runs=2, jobs=outlast.Jobs(1)).model
+
+
+@pytest.mark.parametrize("method", ["spare-bits", "secded", "guard-weights"])
+def test_a_protected_model_heals_as_a_plain_one_does(method, members, blobs):
+    x, found = blobs[0], []
+    healthy = members[0](x)
+    for model in (copy.deepcopy(members[0]), protected(members[0], blobs, method)):
+        healer = Healer(model, x, task="classification")
+        with outlast.unsealed(model):
+            model[0].weight.data[:, ::2] = 0
+        damaged = agreement(healer.answer(x), healthy)
+        serve(healer, x, 60)
+        found.append(agreement(healer.answer(x), healthy))
+        assert found[-1] > damaged + 0.03
+    assert found[1] == pytest.approx(found[0], abs=0.03)
+
+
+@pytest.mark.parametrize("method", ["spare-bits", "guard-weights"])
+def test_a_restart_cannot_drop_the_protection(method, members, blobs, tmp_path):
+    tough = protected(members[0], blobs, method)
+    outlast.save(tough, tmp_path / "model.safetensors")
+    Healer(tough, blobs[0], task="classification").save(tmp_path / "healer.safetensors")
+    with pytest.raises(InputError, match="lacks the codes or guards"):
+        Healer.load(tmp_path / "healer.safetensors", members[0])
+    resumed = Healer.load(tmp_path / "healer.safetensors", outlast.load(tmp_path / "model.safetensors"))
+    assert torch.equal(resumed.answer(blobs[0]), tough(blobs[0]))
+
+
+@pytest.mark.parametrize("levels", [[800.0], [-40.0], [20.0, 900.0]])
+def test_measurements_are_not_healed_as_class_scores(levels):
+    model = nn.Linear(3, len(levels))
+    model.bias.data = torch.tensor(levels)
+    with pytest.raises(InputError, match='task="regression"'):
+        Healer(model, torch.randn(100, 3), task="classification")
+
+
+@pytest.mark.parametrize("fault", ["dead", "stuck", "noise", "bitflip"])
+def test_a_restart_can_be_rehearsed_under_damage(fault, members, blobs, tmp_path):
+    x, first, second = blobs[0], copy.deepcopy(members[0]), copy.deepcopy(members[0])
+    schedule = Wear(fault, when=Exactly(60)).sample(first)
+    healer = Healer(first, x, task="classification")
+    with damage(first, schedule):
+        serve(healer, x, 5)
+        healer.save(tmp_path / "healer.safetensors")
+        serve(healer, x, 5, first=5)
+        unbroken = healer.answer(x)
+    with damage(second, schedule):
+        resumed = Healer.load(tmp_path / "healer.safetensors", second)
+        serve(resumed, x, 5, first=5)
+        torch.testing.assert_close(resumed.answer(x), unbroken, atol=1e-3, rtol=1e-3)

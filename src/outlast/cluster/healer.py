@@ -1,5 +1,6 @@
 """Serving a model while it heals."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -20,9 +21,10 @@ from outlast.cluster.anchors import Anchors
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.feedback import Feedback, PaperFeedback, Work, learning, member_outputs
 from outlast.cluster.health import Health
-from outlast.cluster.meanings import MEANINGS, meaning_of
+from outlast.cluster.meanings import MEANINGS, meaning_of, require_doubt
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
 from outlast.faults.words import computable
+from outlast.hardening.description import describe
 from outlast.products import fast_products
 from outlast.training.rules import Adam, Rule
 
@@ -82,6 +84,8 @@ class Healer:
                 with fast_products(self.cluster):
                     kept = Anchors.record(answer, inputs, anchors, seed)
             meaning = meaning_of(task, healthy if kept is None else kept.answers)
+            if kept is not None and meaning == "logits":
+                require_doubt(computable(kept.answers))
             self._commission(kept, _Habits(meaning, healthy.ndim == 1, _axes(inputs)), rule)
 
     def __call__(self, inputs: Inputs, labels: Tensor | None = None) -> Tensor:
@@ -127,7 +131,8 @@ class Healer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's weights and all of the healer's state to one file."""
-        checkpoints.write(Path(path), self._state() | {"weights": self.cluster.state_dict()})
+        model = {"weights": self.cluster.state_dict(), "protections": _protections(self.cluster)}
+        checkpoints.write(Path(path), self._state() | model)
 
     @classmethod
     @learning()
@@ -137,6 +142,11 @@ class Healer:
         healer._adopt(model)
         own = healer.cluster.state_dict()
         state = checkpoints.read(Path(path), next(iter(own.values())).device)
+        if state.get("protections", found := _protections(healer.cluster)) != found:
+            raise InputError(
+                f"The model lacks the codes or guards of the one in {path}, or has others. "
+                "Keep the hardened model with outlast.save, and pass what outlast.load gives."
+            )
         saved = state["weights"]
         for name in sorted(own.keys() | saved.keys()):
             if name not in own or name not in saved or own[name].shape != saved[name].shape:
@@ -198,6 +208,10 @@ class Healer:
         if any(map(_is_training, self._modules)):
             return calling.in_mode(self.cluster, training=False)
         return nullcontext()
+
+
+def _protections(cluster: Cluster) -> str:
+    return json.dumps(describe(cluster), sort_keys=True)
 
 
 def _axes(inputs: Inputs) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from outlast.training.losses import as_outputs
 
 # Softened probabilities keep the ranking of the losing classes, which is most of what an anchor knows.
 _TEMPERATURE = 4.0
+_BEYOND_DOUBT = 5 * _TEMPERATURE  # A lead in logits at which even the softened answer hardly moves.
 
 
 class Meaning(ABC):
@@ -138,3 +139,14 @@ def meaning_of(task: str, healthy: Tensor) -> str:
     return "multilabel " * (task == "multilabel") + (
         "probabilities" if are_probabilities(healthy) else "logits"
     )
+
+
+def require_doubt(scores: Tensor) -> None:
+    """Measurements that are read as logits give one class beyond all doubt, so damage would go unseen."""
+    top = Logits().logits(scores).topk(2)
+    margin = top.values[..., 0] - top.values[..., 1]
+    if len(top.indices[..., 0].unique()) == 1 and margin.median() > _BEYOND_DOUBT:
+        raise InputError(
+            "Read as class scores, the outputs give every input the same class with certainty. "
+            'Heal them as the numbers that they are, with task="regression".'
+        )

@@ -54,18 +54,18 @@ class Stepper(Lean):
         limits = [limit for group in self._groups for limit in self._state_of(group)["limits"]]
         wild = [pair for pair in zip(self._weights, limits, strict=True) if not within(*pair)]
         if wild:
-            self.step(partial(_zero_beyond, wild))
+            self.step(write=partial(_zero_beyond, wild))
         return bool(wild)
 
     def learn(self, gradients: Sequence[Tensor], errors: Sequence[float], active: Sequence[bool]) -> None:
         """Take a step in the runs that are `active`. `errors` are what each run's step should reduce."""
         by_run = self.state[self._weights[0]]["steps"].new_tensor([errors, active]).view(2, -1, 1, 1)
-        self.step(partial(self._move, gradients, *by_run))
+        self.step(write=partial(self._move, gradients, *by_run))
 
-    def step(self, closure: Callable[[], None]) -> None:  # type: ignore[override]
+    def step(self, closure: None = None, *, write: Callable[[], None]) -> None:  # type: ignore[override]
         """All writes happen here, where the step hooks of stuck faults and error codes can see them."""
         with torch.no_grad():
-            closure()
+            write()
 
     def _move(self, gradients: Sequence[Tensor], error: Tensor, active: Tensor) -> None:
         shared = self.state[self._weights[0]]
