@@ -22,6 +22,13 @@ Model = TypeVar("Model", bound=nn.Module)
 np.empty(31 * 2**20, np.uint8)
 
 
+class Loaded:
+    """Inputs with their targets, if there are any. Every call that takes data takes these too."""
+
+    inputs: Inputs
+    targets: Tensor | None
+
+
 def tensors(inputs: Inputs) -> list[Tensor]:
     """The tensors of a batch, in order."""
     if isinstance(inputs, Tensor):
@@ -158,8 +165,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 def as_inputs(x: Any, model: nn.Module | None = None) -> Inputs:
     """Checked tensors from arrays, tensors or a DataLoader, on the model's device and in its float type."""
-    if isinstance(x, DataLoader):
-        x, _ = _drain(x)
+    if (pair := _unpacked(x)) is not x:
+        x, _ = pair
     if isinstance(x, Mapping):
         inputs: Inputs = {key: _as_tensor(value, f"input {key!r}", model) for key, value in x.items()}
     elif isinstance(x, tuple):
@@ -174,7 +181,7 @@ def as_inputs(x: Any, model: nn.Module | None = None) -> Inputs:
 
 def as_examples(data: Any, model: nn.Module | None = None) -> tuple[Inputs, Tensor]:
     """Checked inputs and targets from a pair `(x, y)` or a DataLoader of such pairs."""
-    pair = _drain(data) if isinstance(data, DataLoader) else data
+    pair = _unpacked(data)
     if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[1] is None:
         raise InputError("The data must be a pair (inputs, targets), or a DataLoader of such pairs.")
     inputs, targets = as_inputs(pair[0], model), _as_tensor(pair[1], "the targets", model)
@@ -185,7 +192,7 @@ def as_examples(data: Any, model: nn.Module | None = None) -> tuple[Inputs, Tens
 
 def as_data(data: Any, model: nn.Module | None = None) -> tuple[Inputs, Tensor | None]:
     """Like `as_examples`, but the targets may be missing. Give two unlabelled inputs as `((a, b), None)`."""
-    pair = _drain(data) if isinstance(data, DataLoader) else data
+    pair = _unpacked(data)
     if not (isinstance(pair, tuple) and len(pair) == 2):
         return as_inputs(pair, model), None
     return (as_inputs(pair[0], model), None) if pair[1] is None else as_examples(pair, model)
@@ -208,6 +215,13 @@ def _as_tensor(values: Any, what: str, model: nn.Module | None) -> Tensor:
         row = int(tensor.isfinite().logical_not().nonzero()[0, 0])
         raise InputError(f"There is a NaN or an infinity in {what}, first in row {row} (counting from 0).")
     return tensor
+
+
+def _unpacked(data: Any) -> Any:
+    """A DataLoader, or what `load_data` gives, as a pair."""
+    if isinstance(data, DataLoader):
+        return _drain(data)
+    return (data.inputs, data.targets) if isinstance(data, Loaded) else data
 
 
 def _drain(loader: DataLoader[Any]) -> tuple[Inputs, Tensor | None]:

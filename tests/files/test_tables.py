@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import outlast
 from outlast import InputError
 from outlast.files.data import load_data
 from outlast.files.numbers import as_number
@@ -307,3 +308,50 @@ def test_an_id_cannot_give_away_the_classes_of_a_sorted_table(read):
 def test_an_empty_row_far_down_a_table_of_words_is_left_out(read):
     text = "size,kind\n" + "big,a\nsmall,b\n" * 200
     assert len(read(text + ",\nbig,a\n")) == 401
+
+
+def written(tmp_path, rows, name="table.csv"):
+    (tmp_path / name).write_text("\n".join(",".join(row) for row in rows), encoding="utf-8")
+    return tmp_path / name
+
+
+@pytest.fixture
+def knowing():
+    data = load_data(SAMPLES / "sensors.csv")
+    return scaled(nn.Linear(6, 3), data), data
+
+
+def test_incomplete_rows_are_left_out_only_on_request(tmp_path):
+    rows = [list(row) for row in ROWS]
+    rows[2][0], rows[5][1], rows[7][3], rows[9][4] = "", "n/a", "", ""
+    path = written(tmp_path, [HEADER, *rows])
+    with pytest.raises(InputError, match="--drop-incomplete"):
+        load_data(path)
+    data, kept = load_data(path, drop_incomplete=True), [i for i in range(len(ROWS)) if i not in (2, 5, 7, 9)]
+    assert torch.equal(data.inputs, INPUTS[kept])
+    assert torch.equal(data.targets, TARGETS[kept])
+    assert "4 rows lack a value and were left out: 4, 7, 9, 11." in data.notes
+    assert len(load_data(path, ignore=HEADER[:2], drop_incomplete=True)) == len(ROWS) - 2
+
+
+@pytest.mark.parametrize("width", [4, 5])
+def test_a_file_with_no_header_gets_the_models_categories(width, knowing, tmp_path):
+    model, data = knowing
+    _, *rows = csv.reader(io.StringIO((SAMPLES / "sensors.csv").read_text(encoding="utf-8")))
+    some = [place for place, row in enumerate(rows) if row[3] != "Depot"]
+    found = load_data(written(tmp_path, [rows[place][:width] for place in some]), model=model)
+    assert torch.equal(found.inputs, data.inputs[some])
+    assert found.targets is None if width == 4 else torch.equal(found.targets, data.targets[some])
+    with pytest.raises(InputError, match="is new to the model"):
+        load_data(written(tmp_path, [[*row[:3], "Moon"] for row in rows]), model=model)
+    with pytest.raises(InputError, match="3 columns of inputs where the model takes 4"):
+        load_data(written(tmp_path, [row[:3] for row in rows]), model=model)
+
+
+def test_a_dataframe_reads_as_its_file_does(knowing):
+    model, data = knowing
+    frame = pd.read_csv(SAMPLES / "sensors.csv")
+    assert torch.equal(load_data(frame).inputs, data.inputs)
+    live = frame.iloc[[7], [3, 0, 2, 1]]
+    assert torch.equal(load_data(live, model=model).inputs, data.inputs[7:8])
+    assert outlast.Healer(model, data, task="classification")(data.inputs).shape == (len(data), 3)

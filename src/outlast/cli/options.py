@@ -57,6 +57,10 @@ class Subject:
     ignore: Annotated[
         list[str] | None, option(SUBJECT, "COLUMN", "A column to leave out. May be repeated.")
     ] = None
+    drop_incomplete: Annotated[
+        bool,
+        typer.Option("--drop-incomplete", help="Leave out rows that lack a value.", rich_help_panel=SUBJECT),
+    ] = False
     model: Annotated[str | None, option(SUBJECT, "SPEC", _MODEL)] = None
     weights: Annotated[
         Path | None, option(SUBJECT, "FILE", "Weights for --model: safetensors or a state dict.")
@@ -74,7 +78,14 @@ class Subject:
 
         device = as_device(self.device)
         model = None if self.model is None else load_model(self.model, self.weights)
-        dataset = load_data(self.data, self.target, self.task, ignore=self.ignore or (), model=model)
+        dataset = load_data(
+            self.data,
+            self.target,
+            self.task,
+            ignore=self.ignore or (),
+            model=model,
+            drop_incomplete=self.drop_incomplete,
+        )
         for note in dataset.notes:
             tell(note)
         return dataset.to(device), None if model is None else model.to(device)

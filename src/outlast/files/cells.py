@@ -14,7 +14,7 @@ from outlast.files.words import Words
 
 MOST_CATEGORIES = 1000
 _LARGEST = float(np.finfo(np.float32).max)
-_ADVICE = "Fill it in, delete the row, or leave the column out with --ignore"
+_ADVICE = "Fill it in, or leave out such rows with --drop-incomplete, or the column with --ignore"
 
 
 class Cells:
@@ -50,6 +50,26 @@ class Cells:
         """The cells as they are written."""
         codes, spellings = self._distinct
         return [spellings[code].strip() for code in codes]
+
+    def gaps(self) -> NDArray[np.bool_]:
+        """Which cells are empty or, in a column that has numbers, say that a value is missing."""
+        if self._is_numeric:
+            return self._series.isna().to_numpy()
+        codes, cells = pd.factorize(self._series.array)
+        spellings = [str(cell).strip() for cell in cells]
+        mark = self._decimal
+        has_numbers = mark and any(as_number(each, mark) is not None for each in spellings)
+        is_gap = [not each or bool(has_numbers and GAPS.fullmatch(each)) for each in spellings]
+        return np.asarray(np.take([*is_gap, True], codes))  # An empty cell has the code -1.
+
+    @property
+    def row_numbers(self) -> "pd.Index[int]":
+        """As a spreadsheet shows them."""
+        return self._series.index
+
+    def take(self, rows: NDArray[np.bool_]) -> "Cells":
+        """Some of the cells."""
+        return Cells(self._series[rows], self.name, self._path, self._decimal)
 
     def counts_rows(self) -> bool:
         """Whether each cell is one more than the cell above."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -19,19 +19,24 @@ from outlast.files.targets import Expected
 from outlast.files.words import plain_key
 from outlast.scores import TASKS
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def load_data(
-    source: str | os.PathLike[str],
+    source: "str | os.PathLike[str] | pd.DataFrame",
     target: str | None = None,
     task: str | None = None,
     *,
     ignore: Sequence[str] = (),
     model: nn.Module | None = None,
+    drop_incomplete: bool = False,
 ) -> Dataset:
-    """Read an embedded set, a table, an .npz or IDX file, a folder of images, or lines of text.
+    """Read an embedded set, a table or DataFrame, an .npz or IDX file, a folder of images, or lines of text.
 
     `target` names the column or array to predict ("none" for unlabelled data), and `ignore` those to leave
-    out. With a `model`, the data is read as that model expects, and is checked against it.
+    out. With a `model`, the data is read as that model expects, and is checked against it. A row of a
+    table that lacks a value is refused, or with `drop_incomplete` left out.
 
     >>> data = load_data("iris")
     >>> len(data), data.task, data.classes
@@ -43,8 +48,12 @@ def load_data(
     expected = _expected(task, model)
     if isinstance(source, str) and source in EMBEDDED:
         data = _embedded(source, target, task, ignore)
+    elif (table := _as_table(source, model)) is not None:
+        from outlast.files.tables import read_table
+
+        data = read_table(table, target, ignore, model, expected, drop_incomplete)
     else:
-        data = _read(Path(source), target, ignore, model, expected)
+        data = _read(Path(source), target, ignore, model, expected)  # type: ignore[arg-type]
     if data.targets is None and expected.classes:  # They name the model's answers.
         data = replace(data, schema=replace(data.schema, classes=expected.classes))
     return data if model is None else _fitted_to(model, data, expected)
@@ -68,6 +77,25 @@ def _expected(task: str | None, model: nn.Module | None) -> Expected:
     return Expected(task, () if origin is None else hub.classes(origin), has_model=True)
 
 
+def _as_table(source: object, model: nn.Module | None) -> "Path | pd.DataFrame | None":
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        return (
+            path if path.suffix.lower() in TABLES and path.is_file() and not _is_text(path, model) else None
+        )
+    import pandas as pd
+
+    if not isinstance(source, pd.DataFrame):
+        raise InputError(
+            f"Expected a path, an embedded set's name or a DataFrame; got {type(source).__name__}."
+        )
+    return source
+
+
+def _is_text(path: Path, model: nn.Module | None) -> bool:
+    return path.suffix.lower() == ".txt" and hub.origin(model) is not None
+
+
 def _read(
     path: Path, target: str | None, ignore: list[str], model: nn.Module | None, expected: Expected
 ) -> Dataset:
@@ -76,11 +104,7 @@ def _read(
         raise InputError(f"There is no file or folder {path}. The embedded sets are: {listing(EMBEDDED)}.")
     if suffix == ".npz":
         return arrays.read_npz(path, target, ignore, expected)
-    is_text = suffix == ".txt" and hub.origin(model) is not None
-    if suffix in TABLES and not is_text and path.is_file():
-        from outlast.files.tables import read_table
-
-        return read_table(path, target, ignore, model, expected)
+    is_text = _is_text(path, model)
     if not (is_text or path.is_dir() or arrays.IDX_NAME.search(path.name)):
         raise InputError(
             f"Cannot tell what {path} holds. Save it as .csv, .tsv, .xlsx, .parquet, .npz, .idx or .txt, "

@@ -47,7 +47,7 @@ class Schema:
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset:
+class Dataset(calling.Loaded):
     """Unscaled inputs, with class indices or a row of real numbers as targets, or none.
 
     `notes` states every choice that was made in reading it.

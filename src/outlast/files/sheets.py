@@ -42,6 +42,16 @@ def read_sheet(path: Path, target: str | None) -> Sheet:
     return _delimited(read_utf8(path), path, target, separators)
 
 
+def typed_sheet(frame: pd.DataFrame) -> Sheet:
+    """A table whose columns have types of their own."""
+    names, is_named = (
+        [tidy(str(name)) for name in frame.columns],
+        not isinstance(frame.columns, pd.RangeIndex),
+    )
+    cells = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+    return Sheet(cells, names if is_named else [""] * len(names), decimal=None, is_named=is_named)
+
+
 def _parquet(path: Path) -> Sheet:
     import duckdb
 
@@ -53,9 +63,7 @@ def _parquet(path: Path) -> Sheet:
             cells = table.df()
         except duckdb.Error as error:
             raise InputError(f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}") from error
-    cells.index += 1
-    names = ["" if name == "__index_level_0__" else tidy(name) for name in cells.columns]
-    return Sheet(cells, names, decimal=None)
+    return typed_sheet(cells.rename(columns={"__index_level_0__": ""}))
 
 
 def _workbook(path: Path, target: str | None) -> Sheet:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.cells import Cells
 from outlast.files.dataset import Column, Dataset, Schema
-from outlast.files.sheets import Sheet, read_sheet
+from outlast.files.sheets import Sheet, read_sheet, typed_sheet
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words, plain_key
 from outlast.jobs.memory import require_memory
@@ -25,15 +26,26 @@ _IDENTIFIER = re.compile(r"(.*[ _])?(id|index|idx)|row|nr|no|#|unnamed: 0")
 
 
 def read_table(
-    path: Path, target: str | None, ignore: Sequence[str], model: nn.Module | None, expected: Expected
+    source: Path | pd.DataFrame,
+    target: str | None,
+    ignore: Sequence[str],
+    model: nn.Module | None,
+    expected: Expected,
+    drop_incomplete: bool,
 ) -> Dataset:
     """A table as data. A model that remembers its columns gets those, in its own order."""
-    table = _Table(read_sheet(path, target), path)
+    path = source if isinstance(source, Path) else Path("the DataFrame")
+    table = _Table(read_sheet(source, target) if isinstance(source, Path) else typed_sheet(source), path)
     for name in [table.find(name) for name in ignore]:
         table.columns.pop(name, None)
     schema = Schema.of(model) or Schema()
-    remembered = schema.columns if table.is_named or schema.target == str(len(table.columns)) else ()
-    target = _target(table, target, schema if remembered else Schema())
+    if schema.columns and not (table.is_named or schema.target == str(len(table.columns))):
+        target = table.name_after(schema, target)
+    remembered = schema.columns
+    target = _target(table, target, schema)
+    if drop_incomplete:
+        used = [table.find(column.name) for column in remembered] or list(table.columns)
+        table.drop_incomplete([*used, *filter(None, [target])])
 
     targets: Tensor | None = None
     classes: tuple[str, ...] = ()
@@ -98,6 +110,31 @@ class _Table:
             if _IDENTIFIER.fullmatch(plain_key(name)) and cells.counts_rows():
                 self.notes.append(f"Column {name!r} only numbers the rows, so it was left out.")
                 del self.columns[name]
+
+    def drop_incomplete(self, names: Sequence[str]) -> None:
+        """Leave out the rows that lack a value in any of these columns."""
+        is_whole = ~np.any([self.columns[name].gaps() for name in names], axis=0)
+        if not is_whole.any():
+            raise InputError(f"Every row of {self._path} lacks a value. Leave a column out with --ignore.")
+        if not is_whole.all():
+            rows = listing(self.columns[names[0]].row_numbers[~is_whole], 10)
+            self.notes.append(f"{(~is_whole).sum():,} rows lack a value and were left out: {rows}.")
+            self.columns = {name: cells.take(is_whole) for name, cells in self.columns.items()}
+
+    def name_after(self, schema: Schema, target: str | None) -> str:
+        """Give unnamed columns a model's names, in its order, and return what the target is then called."""
+        if target is None:
+            target = list(self.columns)[-1] if len(self.columns) > len(schema.columns) else "none"
+        named = {} if target == "none" else {schema.target or "target": self.columns.pop(self.find(target))}
+        names = [column.name for column in schema.columns]
+        if len(self.columns) != len(names):
+            raise InputError(
+                f"{self._path} has no header, and {len(self.columns)} columns of inputs where the model "
+                f"takes {len(names)}: {listing(names)}."
+            )
+        self.notes.append(f"The columns were taken for the model's, in its order: {listing(names)}.")
+        self.columns = dict(zip(names, self.columns.values(), strict=True)) | named
+        return next(iter(named), "none")
 
     def find(self, name: str) -> str:
         """The column of this name, whatever its letter case and spacing."""

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
 from torch import Tensor, nn
 
 from outlast import calling
@@ -25,10 +26,10 @@ def stream_and_test(data: Any, stream: Any, model: nn.Module | None, seed: int) 
 
 
 def _as_dataset(data: Any, model: nn.Module | None) -> Dataset:
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, str | os.PathLike | pd.DataFrame):
         data = load_data(data, model=model)
     if isinstance(data, Dataset):
-        inputs, targets = calling.as_data((data.inputs, data.targets), model)
+        inputs, targets = calling.as_data(data, model)
         return replace(data, inputs=inputs, targets=targets)
     inputs, targets = calling.as_data(data, model)
     if targets is None:
