@@ -43,9 +43,14 @@ def test_such_a_model_does_not_live_for_ever(alter):
     alter(model)
     wear = outlast.Wear("dead", when=outlast.Exactly(fraction=1))
     life = outlast.lifetime(
-        model, (x, model(x).argmax(1)), wear, strategies=["single", "heal-1"], runs=3, horizon=640
+        model,
+        (x, model(x).argmax(1)),
+        wear,
+        strategies=["single", "heal-1", "guard-weights"],
+        runs=3,
+        horizon=640,
     )
-    assert life["single"].survivors == life["heal-1"].survivors == 0
+    assert not life.summary()["survivors"].any()
 
 
 def test_a_model_that_cannot_be_copied_is_refused():

@@ -48,10 +48,13 @@ def _copies_itself(value: object) -> bool:
 
 def _is_local_function(value: object) -> bool:
     """`deepcopy` leaves these as they are, so they would go on running the original's weights."""
-    if isinstance(value, partial | MethodType):
-        return _is_local_function(value.func if isinstance(value, partial) else value.__func__)
+    if isinstance(value, partial):
+        return _is_local_function(value.func)
+    if isinstance(value, MethodType):
+        is_of_its_class = value.__func__ is getattr(type(value.__self__), value.__name__, None)
+        return not is_of_its_class and _is_local_function(value.__func__)
     if not isinstance(value, FunctionType):
-        return False
+        return callable(value) and hasattr(value, "__wrapped__") and _is_local_function(value.__wrapped__)
     return bool(value.__closure__) or "<" in value.__qualname__ or value.__module__ == "__main__"
 
 

@@ -15,10 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import outlast
 from outlast import Exactly, InputError, Resample, Retrain, Schedule, Stuck, Wear, calling, damage
 from outlast.hardening import harden as hardening
-from outlast.hardening.choosing import choose
 from outlast.hardening.method import Method
 from outlast.hardening.methods import candidates, mission_for, name_of
-from outlast.hardening.rows import Rows
 from outlast.hardening.scoring import Exam, Marks
 from outlast.stats.estimate import mean_of
 
@@ -175,16 +173,6 @@ def test_batch_statistics_adapt_only_to_one_chip(method, adapts):
     assert tough[1].bias.any()
     assert all(module.training for module in tough[1:2])
     assert not tough[1]._forward_pre_hooks
-
-
-def test_a_choice_can_be_held_to_a_clean_loss():
-    model, x, y = problem("regression")
-    mission, rows = mission_for(model, DEAD, x, y, 0, (), 0), Rows(x, y, "regression")
-    recipes = [(Resample(epochs=30),)]
-    free = choose(model, recipes, mission, rows, 8, outlast.Jobs(workers=1))
-    lost = free.tried["clean"].iloc[0] - free.tried["clean"].iloc[1]
-    assert free.recipe == recipes[0]
-    assert choose(model, recipes, mission, rows, 8, outlast.Jobs(workers=1), lost / 2).recipe == ()
 
 
 @pytest.mark.filterwarnings("ignore")  # PyTorch deprecates its own quantisation.

@@ -1,6 +1,7 @@
 import copy
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 
 import outlast
 from outlast import Exactly, InputError, Jobs, Strategy, Wear
-from outlast.life import rigs
+from outlast.life import rigs, verdict
 from outlast.life.compiled import KernelRig
 from outlast.life.design import designs_for
 from outlast.life.runs import Runs
@@ -314,3 +315,22 @@ def test_it_trains_members_for_a_regression_on_unscaled_data():
 def test_bad_input_names_its_cause(change, message, members, blobs):
     with pytest.raises(InputError, match=message):
         lifetime(**{"members": members, "data": blobs} | change)
+
+
+def test_the_conclusion_says_what_service_must_provide(members, blobs):
+    wear = Wear("bitflip", when=outlast.FIT(1000, hours=40_000))
+    coded = lifetime(members[0], blobs, wear, strategies=["secded+scrub"], runs=2, horizon=1000)
+    assert (
+        "Its hardening is secded+scrub. The serving loop must call outlast.scrub(model) every 400 hours."
+        in coded.conclusion()
+    )
+    assert coded.to_dict()["strategies"]["secded+scrub"]["scrub_every"] == 10
+    paper = lifetime(members, blobs, strategies=["paper"], runs=2, horizon=640)
+    assert "Healer(model, inputs, task='classification', feedback='paper')" in paper.conclusion()
+
+
+def test_of_two_designs_that_last_alike_the_more_accurate_is_recommended(members, blobs):
+    plain = lifetime(members[0], blobs, strategies=["single"], runs=2, horizon=640)["single"]
+    cheaper = replace(plain, compute=0.5, scores=plain.scores - 0.02)
+    assert verdict.recommended([cheaper, plain]) is plain
+    assert verdict.recommended([plain, equal := replace(plain, compute=0.5)]) is equal

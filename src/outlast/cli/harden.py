@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 from outlast.cli.options import Failures, Running, Subject, command, split_list
-from outlast.cli.run import Run
+from outlast.cli.run import CHIP_FILE, Run
 from outlast.errors import InputError
 
 _METHODS = (
     "In order, with commas between: resample, retrain, guard-weights, guard-activations, spare-bits, secded, "
     "scrub. By default, the best of those that suit the failures."
 )
-_CHIP_FILE = "chip.csv"
 _LAYERS = "Harden only tensors so named. May be repeated."
 _CHIP = "One chip's failures, as a saved schedule, in place of a rate."
 
@@ -44,13 +43,13 @@ def harden(
     recipe = None if methods is None else as_methods(split_list(methods))
     faults = wear if chip is None else outlast.Schedule.load(chip)
     dataset, module = subject.load()
-    run, test = Run(running, dataset, module, writes=[FILE_NAME, _CHIP_FILE]), None
+    run, test = Run(running, dataset, module, writes=[FILE_NAME, CHIP_FILE]), None
     if module is None:
         dataset, held = dataset.split(seed=running.seed)
         (module,), test = Untrained(1).trained(dataset, running.seed, run.jobs), held.pair
     result = outlast.harden(
         module,
-        (dataset.inputs, dataset.targets),
+        dataset,
         faults,
         recipe,
         task=subject.task or ("classification" if dataset.classes else None),
@@ -61,7 +60,4 @@ def harden(
         seed=running.seed,
         jobs=run.jobs,
     )
-    run.present(result)
-    run.save_model(result.model, dataset)
-    if result.chip is not None:
-        result.chip.save(run.folder / _CHIP_FILE)
+    run.present(result, result.model, result.chip)

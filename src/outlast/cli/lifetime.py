@@ -60,6 +60,6 @@ def lifetime(
         drop=drop,
         jobs=run.jobs,
     )
-    run.present(life)
-    if life.recommended and (module is None or life[life.recommended].strategy.hardening):
-        run.save_model(life.model(life.recommended), dataset)
+    choice = life.recommended
+    is_new = choice and (module is None or life[choice].strategy.hardening)
+    run.present(life, life.model(choice) if choice and is_new else None)

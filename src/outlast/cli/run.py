@@ -13,9 +13,11 @@ from outlast.cli.terminal import show, tell
 if TYPE_CHECKING:
     from torch import nn
 
+    from outlast.faults.schedule import Schedule
     from outlast.files.dataset import Dataset
     from outlast.report.result import Result
 
+CHIP_FILE = "chip.csv"
 # The options that leave the answer as it is.
 _HOW_TO_RUN = ("out", "as_json", "workers", "scheduler")
 
@@ -39,7 +41,7 @@ class Run:
         from outlast.jobs.jobs import Jobs
         from outlast.report.result import Origin, require_free
 
-        context, self._running = running.context, running
+        context, self._running, self._dataset = running.context, running, dataset
         line = _command_line(context)
         key = digest(line, _named_files(context), dataset, model, version("outlast"))
         self._origin = Origin(line, key, () if dataset is None else dataset.notes)
@@ -49,23 +51,26 @@ class Run:
             running.workers, progress=True, folder=self.folder / "tasks", scheduler=running.scheduler
         )
 
-    def present(self, result: "Result") -> None:
-        """Write a result's files, and print it."""
+    def present(
+        self, result: "Result", model: "nn.Module | None" = None, chip: "Schedule | None" = None
+    ) -> None:
+        """Write a result's files, with the `model` and the `chip` that it is about, and then print it."""
+        from outlast.files.saved import FILE_NAME, save
+
         try:
             result.save(self.folder, self._origin)
+            if model is not None:
+                save(model, self.folder / FILE_NAME, data=self._dataset)
+            if chip is not None:
+                chip.save(self.folder / CHIP_FILE)
         finally:  # A full disk does not hide the answer.
             if self._running.as_json:
                 typer.echo(result.to_json(self._origin), file=self._running.context.meta["stdout"])
             else:
                 show(result)
         tell(f"Report: {self.folder / 'report.html'}")
-
-    def save_model(self, model: "nn.Module", dataset: "Dataset") -> None:
-        """Write the model that the answer is about."""
-        from outlast.files.saved import FILE_NAME, save
-
-        save(model, self.folder / FILE_NAME, data=dataset)
-        tell(f"Model: {self.folder / FILE_NAME}")
+        if model is not None:
+            tell(f"Model: {self.folder / FILE_NAME}")
 
 
 def _named_files(context: typer.Context) -> list[bytes]:

@@ -1,6 +1,5 @@
 """Choosing among recipes, by trying each on rows of their own."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,12 +32,10 @@ def choose(
     rows: Rows,
     runs: int,
     jobs: Jobs,
-    most_lost: float = math.inf,
 ) -> Choice:
     """The recipe with the best damaged score, among those that gain more damaged than they lose clean.
 
-    None may lose more than `most_lost` clean. List the simplest first: a later one must win by more than
-    rounding.
+    List the simplest first: a later one must win by more than rounding.
     """
     exam = Exam.of(model, rows)
     recipes = [(), *recipes]
@@ -49,7 +46,7 @@ def choose(
 
     gain = damaged - damaged[0] + [_allowance(recipe) for recipe in recipes]
     loss = (clean[0] - clean).clip(min=0)
-    merit = np.where((gain > loss) & (loss <= most_lost), gain, -np.inf)
+    merit = np.where(gain > loss, gain, -np.inf)
     best = int(np.argmax(merit >= merit.max() - _ROUNDING))  # The empty recipe, if none qualifies.
 
     scores = {"clean": clean, "damaged": damaged, "chosen": np.arange(len(recipes)) == best}

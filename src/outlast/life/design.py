@@ -13,8 +13,10 @@ from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.faults.wear import Wear
 from outlast.hardening.description import storage_bytes
+from outlast.hardening.memory import stores_of
+from outlast.hardening.methods import name_of
 from outlast.jobs.jobs import Jobs
-from outlast.life.hardening import hardened_networks
+from outlast.life.hardening import hardened_members
 from outlast.life.service import Service
 from outlast.life.strategies import Strategy
 
@@ -31,11 +33,17 @@ class Design:
     members: list[nn.Module]
     wears: list[Wear]
     size: float
+    hardened_by: str
 
     @property
     def components(self) -> int:
         """How many components can fail."""
         return sum(wear.components(member) for wear, member in zip(self.wears, self.members, strict=True))
+
+    @property
+    def scrub_every(self) -> float | None:
+        """How many inputs may pass between scrubs, if any are planned."""
+        return min(filter(None, (store.scrub_every for store in stores_of(self.members[0]))), default=None)
 
     def working_bytes(self, horizon: int) -> float:
         """About the memory that simulating one run takes."""
@@ -88,13 +96,14 @@ def designs_for(
     """The design for each strategy. Every member gets the first network's failure rate per component."""
     chosen = [networks_for(strategy, len(networks)) for strategy in strategies]
     needed = [(s.hardening, place) for s, places in zip(strategies, chosen, strict=True) for place in places]
-    prepared = hardened_networks(needed, networks, wear, service, jobs.progress)
+    prepared = hardened_members(needed, networks, wear, service, jobs.progress)
     designs = []
     for strategy, places in zip(strategies, chosen, strict=True):
-        members = [prepared[strategy.hardening, place] for place in places]
+        members = [prepared[strategy.hardening, place].network for place in places]
+        recipes = dict.fromkeys(name_of(prepared[strategy.hardening, place].recipe) for place in places)
         wears = [wear.at_rate_of(networks[0], member) for member in members]
         size = sum(_parameters(networks[place]) for place in places) / _parameters(networks[0])
-        designs.append(Design(strategy, members, wears, size))
+        designs.append(Design(strategy, members, wears, size, " or ".join(recipes)))
     return designs
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from outlast import calling
+from outlast.cluster.meanings import MEANINGS, meaning_of
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
+from outlast.faults.words import computable
 from outlast.hardening.choosing import choose
 from outlast.hardening.method import Mission
-from outlast.hardening.methods import applied, as_methods, candidates, mission_for
+from outlast.hardening.methods import Recipe, applied, as_methods, candidates, mission_for
 from outlast.hardening.rows import Rows
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.progress import progress_bar
@@ -28,19 +30,23 @@ _LIVES_TRAINED_FOR = (2, 0.5)
 _FATAL_AGREEMENT, _PILOT_ROWS, _PILOT_RUNS = 0.88, 2000, 8
 
 
-def hardened_networks(
+class Member(NamedTuple):
+    """A network, and the methods that made it what it is."""
+
+    network: nn.Module
+    recipe: Recipe = ()
+
+
+def hardened_members(
     orders: Sequence[Order], networks: Sequence[nn.Module], wear: Wear, service: Service, progress: bool
-) -> dict[Order, nn.Module]:
-    """Each order's network."""
-    ready = {order: networks[order[1]] for order in orders}
+) -> dict[Order, Member]:
+    """Each order's member."""
+    ready = {order: Member(networks[order[1]]) for order in orders}
     if pending := [order for order in ready if order[0]]:
         with progress_bar("Hardening", 0, len(pending), shown=progress) as advance, one_thread():
             workshop = _Workshop(networks[0], wear, service)
             for methods, place in pending:
-                for method in methods:
-                    ready[methods, place] = workshop.harden(
-                        ready[methods, place], method, service.seed + place
-                    )
+                ready[methods, place] = workshop.harden(networks[place], methods, service.seed + place)
                 advance()
     return ready
 
@@ -49,27 +55,45 @@ class _Workshop:
     def __init__(self, network: nn.Module, wear: Wear, service: Service) -> None:
         self._service = service
         stride = max(calling.count(service.stream) // _PILOT_ROWS, 1)
-        pilot = calling.take(service.stream, slice(None, None, stride))
+        self._pilot = pilot = calling.take(service.stream, slice(None, None, stride))
         scorer = Scorer.of_agreement(calling.predict(network, pilot), service.task)
         components = wear.components(network)
         at_horizon = wear.expected(network, service.horizon) / components
         fatal = fatal_share(wear, service.horizon, network, pilot, scorer, _FATAL_AGREEMENT, at_horizon)
         shares = (max(min(lives * fatal, at_horizon), 1 / components) for lives in _LIVES_TRAINED_FOR)
         self._wears = [replace(wear, when=Exactly(fraction=share)) for share in shares]
-        self._pilot = Rows(pilot, None, service.task)
 
-    def harden(self, network: nn.Module, method: Any, seed: int) -> nn.Module:
-        """A named method is applied as it is. Outlast's own choice backs off if it spoils the network."""
-        if method != SUITABLE_HARDENING:
-            return applied(network, as_methods(method), self._mission(network, self._wears[0], seed))
+    def harden(self, network: nn.Module, methods: tuple[Any, ...], seed: int) -> Member:
+        """Apply the methods in order."""
+        recipe: Recipe = ()
+        for method in methods:
+            if method == SUITABLE_HARDENING:
+                network, step = self._suitably_hardened(network, seed)
+            else:
+                step = as_methods(method)
+                network = applied(network, step, self._mission(network, self._wears[0], seed))
+            recipe += step
+        return Member(network, recipe)
+
+    def _suitably_hardened(self, network: nn.Module, seed: int) -> Member:
+        """`harden`'s choice, for less wear or none if it would spoil the healthy network."""
+        rows = Rows(self._pilot, None, self._service.task)
         for wear in self._wears:
-            mission, most_lost = self._mission(network, wear, seed), self._service.drop / 2
-            recipes = candidates(network, mission)
-            choice = choose(network, recipes, mission, self._pilot, _PILOT_RUNS, Jobs(workers=1), most_lost)
-            if choice.recipe:
-                return choice.model
-        return network
+            mission = self._mission(network, wear, seed)
+            choice = choose(
+                network, candidates(network, mission), mission, rows, _PILOT_RUNS, Jobs(workers=1)
+            )
+            if choice.recipe and self._score_lost(choice.model, network) <= self._service.drop / 2:
+                return Member(choice.model, choice.recipe)
+        return Member(network)
 
     def _mission(self, network: nn.Module, wear: Wear, seed: int) -> Mission:
         service = self._service
         return mission_for(network, wear, service.stream, None, service.horizon, (), seed, service.task)
+
+    def _score_lost(self, tough: nn.Module, network: nn.Module) -> float:
+        """Less than the disagreement, much of which is on rows where the network itself is in doubt."""
+        found, healthy = (computable(calling.predict(each, self._pilot)) for each in (tough, network))
+        if healthy.ndim == 1:
+            found, healthy = found[:, None], healthy[:, None]
+        return float(MEANINGS[meaning_of(self._service.task, healthy)].score_lost(found, healthy).mean())

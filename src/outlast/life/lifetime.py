@@ -22,7 +22,7 @@ from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import Simulation, checkpoints, simulate
 from outlast.life.strategies import DEFAULT, Strategy, as_strategies
-from outlast.scores import Scorer
+from outlast.scores import Scorer, task_of
 from outlast.training.layout import fastest_layout
 
 _BYTES_PER_RUN = 100_000  # Its rows in the tables, and its share of the bootstrap.
@@ -87,6 +87,7 @@ def lifetime(
         runs=runs,
         seed=seed,
         drop=drop,
+        task=task_of(test.targets),
         score=scorer.name,
         reference=reference,
         constant=scorer.constant,

@@ -26,6 +26,7 @@ class Settings:
     runs: int
     seed: int
     drop: float
+    task: str
     score: str
     reference: float
     constant: float  # The score of the best answer that ignores the input.
@@ -64,6 +65,8 @@ class Lives:
 
     strategy: Strategy
     members: int
+    hardened_by: str
+    scrub_every: float | None
     storage_bytes: int
     compute: float
     shares: NDArray[np.float64]
@@ -86,6 +89,11 @@ class Lives:
     def time(self) -> Estimate:
         """The median number of inputs served by the end of life."""
         return median_life(self.times, self.censored, most=math.inf)
+
+    @property
+    def healthy_score(self) -> float:
+        """The score as it enters service."""
+        return float(self.scores[0, 0])
 
     @property
     def outlived_horizon(self) -> bool:

@@ -74,13 +74,12 @@ class Lifetime(Result):
         for name, lives in self.strategies.items():
             at_least = "≥ " * lives.outlived_horizon
             row = {"life: share failed (95%)": f"{at_least}{lives.life:#.3g}"}
-            row["hours" if self.settings.hours else "inputs"] = at_least + self.settings.duration(
-                lives.time.value
-            )
+            row[self.settings.unit] = at_least + self.settings.duration(lives.time.value)
             if tmr is not None:
                 row["× tmr"] = verdict.ratio_text(lives, tmr)
             if any(each.survivors for each in self.strategies.values()):
                 row["survived"] = f"{lives.survivors}/{self.settings.runs}"
+            row["when new"] = f"{lives.healthy_score:.3f}"
             rows[name] = row | {"storage": decimal(lives.storage_bytes), "compute": f"{lives.compute:.1f}×"}
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("strategy")
 
@@ -134,7 +133,9 @@ class Lifetime(Result):
                 "members": lives.members,
                 "storage_bytes": lives.storage_bytes,
                 "compute": lives.compute,
-                "healthy_score": float(lives.scores[0, 0]),
+                "healthy_score": lives.healthy_score,
+                "hardened_by": lives.hardened_by,
+                "scrub_every": lives.scrub_every,
                 "rank": 1 + sum(other.merit > lives.merit for other in everyone),
                 "efficient": verdict.is_efficient(lives, everyone),
             }

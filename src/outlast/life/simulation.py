@@ -64,7 +64,17 @@ def simulate(simulation: Simulation, runs: int, jobs: Jobs) -> list[Lives]:
         own = [result for task, result in zip(tasks, results, strict=True) if task.design == place]
         arrays = {name: np.concatenate([result[name] for result in own]) for name in own[0]}
         compute = design.size * float(arrays.pop("passes").mean())
-        lives.append(Lives(design.strategy, len(design.members), storage[place], compute, **arrays))
+        lives.append(
+            Lives(
+                strategy=design.strategy,
+                members=len(design.members),
+                hardened_by=design.hardened_by,
+                scrub_every=design.scrub_every,
+                storage_bytes=storage[place],
+                compute=compute,
+                **arrays,
+            )
+        )
     return lives
 
 

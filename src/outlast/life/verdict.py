@@ -1,12 +1,13 @@
 """Choosing among strategies, and saying so in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.filesize import decimal
 
 from outlast.life.lives import Lives, Settings
+from outlast.life.strategies import STRATEGIES
 
-_NEAR_ENOUGH = 0.95
+_NEAR_ENOUGH, _SAME_SCORE = 0.95, 0.005
 
 
 def does_as_well(lives: Lives, best: Lives) -> bool:
@@ -15,9 +16,13 @@ def does_as_well(lives: Lives, best: Lives) -> bool:
 
 
 def recommended(lives: Sequence[Lives]) -> Lives | None:
-    """The strategy with least storage, then compute, among those that do as well as the best."""
+    """Among those that do as well as the best: the least storage, then the best score, then least compute."""
     products = sorted((each for each in lives if not each.strategy.teacher), key=_merit, reverse=True)
-    return min((each for each in products if does_as_well(each, products[0])), key=_cost, default=None)
+    good = [each for each in products if does_as_well(each, products[0])]
+    small = [each for each in good if each.storage_bytes == min(other.storage_bytes for other in good)]
+    best_score = max((each.healthy_score for each in small), default=0)
+    accurate = (each for each in small if each.healthy_score >= best_score - _SAME_SCORE)
+    return min(accurate, key=_cost, default=None)
 
 
 def is_efficient(lives: Lives, everyone: Sequence[Lives]) -> bool:
@@ -52,17 +57,16 @@ def conclusion(strategies: Mapping[str, Lives], settings: Settings) -> str:
     if choice := recommended(everyone):
         opening = f"Use {choice.name}. It" if len(everyone) > 1 else choice.name
         sentences.append(f"{opening} {_lasts(choice, settings)}{_against(choice, strategies.get('tmr'))}.")
-        storage = decimal(choice.storage_bytes)
-        sentences.append(f"It needs {storage} and {choice.compute:.1f} times the compute of one network.")
-        if choice.strategy.feedback:
-            sentences.append("In service it must run under an outlast.Healer.")
+        sentences.append(
+            f"It scores {choice.healthy_score:.3f} when new, and needs {decimal(choice.storage_bytes)} and "
+            f"{choice.compute:.1f} times the compute of one network."
+        )
+        sentences += _in_service(choice, settings)
     if _one_network_will_do(everyone):
         sentences.append("One network with anchors does as well as a cluster here.")
     share = settings.share_at_horizon
-    opening, floor = (
-        "With no rate given," if settings.rate_was_chosen else "Here",
-        settings.reference - settings.drop,
-    )
+    opening = "With no rate given," if settings.rate_was_chosen else "Here"
+    floor = settings.reference - settings.drop
     sentences.append(
         f"{opening} {_percent(share)} of the components fail over {settings.duration(settings.horizon)} "
         f"{settings.unit}, and life ends when {settings.score} falls from the healthy network's "
@@ -96,9 +100,31 @@ def assumptions(strategies: Mapping[str, Lives], settings: Settings, checkpoints
         )
     if settings.networks == 1 and any(not each.strategy.copies and each.members > 1 for each in everyone):
         found.append("One network was given, so clusters are made of copies of it.")
+    for each in everyone:
+        if each.strategy.hardening:
+            scrubs = f", and is scrubbed {_every(each.scrub_every, settings)}" if each.scrub_every else ""
+            found.append(f"{each.name} has the hardening {each.hardened_by}{scrubs}.")
     if any(each.strategy.teacher for each in everyone):
         found.append("A teacher has the stream's true labels, which no other strategy sees.")
     return found
+
+
+def _in_service(lives: Lives, settings: Settings) -> Iterator[str]:
+    """What the design is made of, and what the serving loop owes it."""
+    strategy = lives.strategy
+    if strategy.hardening:
+        yield f"Its hardening is {lives.hardened_by}."
+    if lives.scrub_every:
+        yield f"The serving loop must call outlast.scrub(model) {_every(lives.scrub_every, settings)}."
+    if strategy.feedback:
+        names = "feedback", "anchors", "rule"
+        changed = [name for name in names if getattr(strategy, name) != getattr(STRATEGIES["heal"], name)]
+        arguments = "".join(f", {name}={getattr(strategy, name)!r}" for name in changed)
+        yield f"It must serve under outlast.Healer(model, inputs, task={settings.task!r}{arguments})."
+
+
+def _every(inputs: float, settings: Settings) -> str:
+    return f"every {settings.duration(inputs)} {settings.unit}"
 
 
 def _one_network_will_do(everyone: Sequence[Lives]) -> bool:
