@@ -124,6 +124,16 @@ def test_a_small_layer_is_drawn_more_often_but_weighs_only_its_share():
     assert result.sdc.low < 1 / 302 < result.sdc.high
 
 
+def test_a_worst_layer_is_named_only_if_the_intervals_set_it_apart():
+    model, x = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3))), torch.randn(500, 8)
+    for layer in model:
+        nn.init.eye_(layer.weight)
+    assert "No one layer" in outlast.assess(model, x, "dead", budget=2000).conclusion()
+    model[2].weight.data = torch.randn(8, 8)
+    result = outlast.assess(model, x, "dead", budget=20_000)
+    assert "Layer 2.weight has 33%" in result.conclusion()
+
+
 def test_draws_are_uniform_within_a_stratum_and_widths_come_from_the_type():
     model = nn.Linear(5, 4).half()
     wear = outlast.Wear("bitflip")

@@ -62,6 +62,14 @@ def test_the_next_token_is_read_at_the_last_unpadded_position_over_the_vocabular
     )
 
 
+def test_hidden_states_are_not_taken_for_classes():
+    model, x = hugging_face("distilbert").distilbert, text(padded=True)
+    for call in (outlast.assess, outlast.sweep):
+        with pytest.raises(outlast.InputError, match=r"last_hidden_state.*tolerance"):
+            call(model, x)
+    assert outlast.assess(model, x, tolerance=0.1, budget=300, jobs=SERIAL).sdc.value > 0
+
+
 class Tagger(nn.Embedding):
     def forward(self, input_ids, attention_mask):
         return {"logits": super().forward(input_ids)}

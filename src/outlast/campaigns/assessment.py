@@ -77,14 +77,9 @@ class Assessment(Result):
             f"A single fault changes the prediction for {_percent(self.sdc.value)} of (fault, input) pairs "
             f"({interval}; {self.pairs:,} pairs run)."
         )
-        for table, name in ((self.by_layer, "Layer"), (self.by_bit, "Bit")):
+        for table, kind in ((self.by_layer, "layer"), (self.by_bit, "bit")):
             if self.sdc.value and len(table) > 1:
-                worst = int(table["share"].argmax())
-                size = table["faults"].iloc[worst] / table["faults"].sum()
-                text += (
-                    f" {name} {table.index[worst]} has {size:.0%} "
-                    f"of the faults and causes {table['share'].iloc[worst]:.0%} of the changes."
-                )
+                text += f" {_main_cause(table, kind)}"
         if not self.margin_met and (self.settings["margin"] or self.settings["relative_margin"]):
             cause = "the budget ran out" if self.settings["budget"] else f"the rate is under {NEGLIGIBLE:.2%}"
             text += f" Sampling stopped short of the margin because {cause}; a larger budget would go on."
@@ -167,6 +162,18 @@ class Assessment(Result):
         table["non_finite"] = survey.rates("non_finite", groups)[0]
         caused = table["faults"] * table["sdc"]
         return table.assign(share=caused / (caused.sum() or 1))
+
+
+def _main_cause(table: pd.DataFrame, kind: str) -> str:
+    """A sentence on the part that causes most changes, if its interval sets it apart from all others."""
+    name = table["share"].idxmax()
+    worst, others = table.loc[[name]].iloc[0], table.drop(index=name)
+    if worst["faults"] * worst["low"] <= (others["faults"] * others["high"]).max():
+        return f"No one {kind} clearly causes the most changes."
+    size = worst["faults"] / table["faults"].sum()
+    return (
+        f"{kind.title()} {name} has {size:.0%} of the faults and causes {worst['share']:.0%} of the changes."
+    )
 
 
 def _span(rate: Estimate) -> str:

@@ -1,6 +1,6 @@
 """What counts as a changed prediction, and the flags that say what became of a (fault, input) pair."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -58,7 +58,13 @@ class Criterion:
 
     def answer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         """The part of the model's output that is judged."""
-        output = calling.call(model, inputs)
+        returned = calling.forward(model, inputs)
+        if self.picks_highest and (name := _name_of_features(returned)):
+            raise InputError(
+                f"The model returns {name} and no logits, so it has no classes to change. Give a tolerance "
+                "for how far those values may move, or a model with a head."
+            )
+        output = calling.with_rows(calling.main_output(returned), calling.count(inputs))
         mask = inputs["attention_mask"] if self.padded and isinstance(inputs, dict) else None
         if mask is not None and (output.ndim != 3 or output.shape[:2] != mask.shape):
             mask = None
@@ -154,6 +160,14 @@ class Criterion:
         if self.tolerance is None:
             labels = labels.where(labels != UNLABELLED, predicted)
         return ~self._differ(labels, predicted)
+
+
+def _name_of_features(returned: object) -> str | None:
+    """The name of a model's main output, if that says that it holds features and not scores."""
+    if not isinstance(returned, Mapping) or "logits" in returned:
+        return None
+    name = str(next(iter(returned), ""))
+    return name if any(word in name for word in ("hidden", "embed", "feature", "pooler")) else None
 
 
 def _class_axis(outputs: Tensor) -> int:
