@@ -51,7 +51,9 @@ def _is_local_function(value: object) -> bool:
     if isinstance(value, partial):
         return _is_local_function(value.func)
     if isinstance(value, MethodType):
-        is_of_its_class = value.__func__ is getattr(type(value.__self__), value.__name__, None)
+        is_of_its_class = value.__func__ is getattr(
+            type(value.__self__), getattr(value, "__name__", ""), None
+        )
         return not is_of_its_class and _is_local_function(value.__func__)
     if not isinstance(value, FunctionType):
         return callable(value) and hasattr(value, "__wrapped__") and _is_local_function(value.__wrapped__)

@@ -368,3 +368,14 @@ def test_node_faults_reach_a_model_that_was_compiled_before():
     with damage(model, Wear("dead", "nodes", Exactly(fraction=1)).sample(model)):
         assert not compiled(x).any()
     assert torch.equal(compiled(x), healthy)
+
+
+def test_faults_come_and_go_inside_one_autocast_block():
+    model, x = nn.Linear(4, 3, bias=False), torch.ones(2, 4)
+    with torch.autocast("cpu"):
+        healthy = model(x)
+        with damage(model, Wear("dead", when=Exactly(fraction=1)).sample(model, horizon=1)) as damaged:
+            assert torch.equal(model(x), healthy)
+            damaged.advance(1)
+            assert not model(x).any()
+        assert torch.equal(model(x), healthy)

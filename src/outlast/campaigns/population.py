@@ -20,7 +20,7 @@ class Population:
         self.fault, self.groups = wear.fault, list(groups)
         strata = []
         for place, group in enumerate(groups):
-            bits = wear._positions(group)
+            bits = wear.positions(group)
             strata += [(place, bit, group.size, group.width) for bit in ([-1] if bits is None else bits)]
         require_count("The number of faults that could strike", len(strata))
         self.owner, self.bit, self.sizes, self._widths = np.array(strata).T

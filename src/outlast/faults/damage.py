@@ -73,6 +73,7 @@ class Damage:
         self.time = time
         for faults in self._all:
             faults.advance(time)
+        torch.clear_autocast_cache()  # It holds the weights as they were at their first use.
         self._settled = self._fingerprint()
 
     def audit(self, inputs: Any) -> "pd.DataFrame":
@@ -118,6 +119,7 @@ class Damage:
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
+        torch.clear_autocast_cache()
 
     def _on_gradient(self, faults: WeightFaults, gradient: Tensor) -> Tensor:
         self._settled = None  # A hand-written step through `.data` leaves no other trace.

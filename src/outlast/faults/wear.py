@@ -71,6 +71,12 @@ class Wear:
         """The tensors that this wear can strike."""
         return select(model, self.on, self.match, self.exclude)
 
+    def positions(self, group: Group) -> tuple[int, ...] | None:
+        """The bits of a group's words that can fail; None if they fail whole."""
+        if group.name.endswith(CHECK_BITS) and (named := self.fault.positions(64)):
+            return tuple(bit for bit in named if bit < group.width)  # A code's word is short.
+        return self.fault.positions(group.width)
+
     def components(self, model: nn.Module) -> int:
         """How many components of the model can fail."""
         return sum(self._components_in(group) for group in self.groups(model))
@@ -102,7 +108,7 @@ class Wear:
             if horizon:
                 rng.shuffle(index[span])
                 times[span].sort()
-            if positions := self._positions(group):
+            if positions := self.positions(group):
                 index[span], places = np.divmod(index[span], len(positions))
                 bits[span] = np.array(positions)[places]
 
@@ -120,13 +126,8 @@ class Wear:
         return self.when
 
     def _components_in(self, group: Group) -> int:
-        bits = self._positions(group)
+        bits = self.positions(group)
         return group.size * (1 if bits is None else len(bits))
-
-    def _positions(self, group: Group) -> tuple[int, ...] | None:
-        if group.name.endswith(CHECK_BITS) and (named := self.fault.positions(64)):
-            return tuple(bit for bit in named if bit < group.width)  # A code's word is short.
-        return self.fault.positions(group.width)
 
 
 def _several(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -56,7 +56,7 @@ class _Walk:
         else:
             self._seen[id(value)] = len(self._seen), value
             if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
-                yield f"{value.dtype}{value.shape}"
+                yield f"{value.dtype.str}{value.shape}"
                 yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             else:
                 yield from self.pieces(_parts(value))
