@@ -48,19 +48,43 @@ def struck(model, fault, share):
     weights, rng = [each.data.view(-1) for each in links(model)], np.random.default_rng(torch.seed())
     saved = [weight.clone() for weight in weights]
     for weight in weights:
-        if fault == "bitflip":
-            count = 32 * len(weight)
-            bits = rng.choice(count, rng.binomial(count, share), replace=False, shuffle=False)
-            np.bitwise_xor.at(weight.numpy().view(np.uint32), bits >> 5, (1 << (bits & 31)).astype(np.uint32))
-            continue
+        strike(weight, fault, share, rng)
+    yield
+    torch._foreach_copy_(weights, saved)
+
+
+def strike(weight, fault, share, rng):
+    def some(count):
+        return rng.choice(count, rng.binomial(count, share), replace=False, shuffle=False)
+
+    if fault == "bitflip":
+        bits = some(32 * len(weight))
+        np.bitwise_xor.at(weight.numpy().view(np.uint32), bits >> 5, (1 << (bits & 31)).astype(np.uint32))
+    elif fault == "dead" and share >= 0.05:
+        weight *= torch.rand_like(weight).ge_(share)
+    elif fault == "dead":
+        weight.numpy()[some(len(weight))] = 0
+    else:
         peak = max(abs(float(end)) for end in weight.aminmax())
         if fault == "noise":
             weight.add_(torch.randn_like(weight), alpha=0.1 * peak)
         else:
-            index = rng.choice(len(weight), rng.binomial(len(weight), share), replace=False, shuffle=False)
+            index = some(len(weight))
             weight.numpy()[index] = rng.choice([0, peak, -peak], len(index), p=[0.84, 0.08, 0.08])
-    yield
-    torch._foreach_copy_(weights, saved)
+
+
+@torch.no_grad()
+def sweep(model, x, y, fault, rates, runs):
+    """The mean accuracy over all rates."""
+    weights, rng, scores = [each.data.view(-1) for each in links(model)], np.random.default_rng(0), []
+    clean = [weight.clone() for weight in weights]
+    for rate in rates * runs:
+        for weight in weights:
+            strike(weight, fault, rate, rng)
+        outputs = model(x)
+        scores.append(float(((outputs.argmax(1) == y) & outputs.isfinite().all(1)).float().mean()))
+        torch._foreach_copy_(weights, clean)
+    return np.mean(scores)
 
 
 class Dying:

@@ -201,6 +201,17 @@ def assess(name, pairs):
     )
 
 
+def sweep(name, fault, runs, rows):
+    model, (x, y) = trained(name), subjects.examples(name, rows)
+    rates = np.geomspace(*((1e-6, 1e-2) if fault == "bitflip" else (0.01, 0.7)), 8).tolist()
+
+    def ours():
+        curve = outlast.sweep(model, x, fault, rates=rates, runs=runs, labels=y, jobs=SERIAL)
+        return lambda: curve.summary()["mean"].mean()
+
+    return ours, partial(by_hand.sweep, model, x, y, fault, rates, runs)
+
+
 def harden(name, epochs, rows):
     model, (x, y) = trained(name), subjects.examples(name, rows + 256)
     data, test, method = (
@@ -294,9 +305,21 @@ FEATURES = [
     ("lifetime: {}, {} × {}", lifetime, [("small", "tmr", 16, 1000), ("usual", "tmr", 8, 500)]),
     ("lifetime: {}, {} × {}", lifetime, [("wide", "single", 2, 250), ("depthwise", "single", 2, 64)]),
     ("lifetime: {}, {} × {}", lifetime, [("small", "heal-1", 16, 500), ("usual", "heal-1", 8, 500)]),
+    ("replay: {}, {:,} faults × {:,}", replay, [("usual", 10, 64), ("small", 100, 6400)]),
     ("replay: {}, {:,} faults × {}", replay, [("small", 100, 64), ("deep", 1000, 64), ("ViT", 200, 16)]),
     ("replay: {}, {:,} faults × {}", replay, [("depthwise", 200, 16), ("LSTM", 200, 16), ("100M", 20, 4)]),
     ("assess: {}, {:,} pairs", assess, [("small", 2000), ("usual", 20_000), ("depthwise", 2000)]),
+    ("assess: {}, {:,} pairs", assess, [("LSTM", 2000)]),
+    (
+        "sweep: {}, {}, {} runs × {:,} rows",
+        sweep,
+        [("usual", "dead", 16, 1000), ("usual", "bitflip", 16, 1000)],
+    ),
+    (
+        "sweep: {}, {}, {} runs × {:,} rows",
+        sweep,
+        [("wide", "dead", 4, 500), ("depthwise", "bitflip", 4, 256)],
+    ),
     ("harden: {}, {} × {:,} rows", harden, [("small", 10, 2048), ("usual", 10, 2048), ("ViT", 1, 1024)]),
     ("MLPClassifier.fit: {:,} rows", classifier, TABLES),
     ("MLPRegressor.fit: {:,} rows", regressor, TABLES),
