@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import OrderedDict
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -22,11 +23,14 @@ def copied(model: Model, memo: Memo | None = None) -> Model:
     memo = {} if memo is None else memo
     modules = list(model.modules())
     parts = [part for module in modules if not _copies_itself(module) for part in _parts(module)]
-    computed = [each for each in parts if isinstance(each, Tensor) and not each.is_leaf]  # As pruning leaves.
-    memo.update({id(each): each.detach().clone() for each in computed})
+    for part in parts:
+        if type(part) is OrderedDict and not part:  # Empty tables of hooks are most of `deepcopy`'s work.
+            memo.setdefault(id(part), OrderedDict())
+        elif isinstance(part, Tensor) and not part.is_leaf:  # As pruning leaves them.
+            memo[id(part)] = part.detach().clone()
     try:
         with torch.no_grad():
-            if id(model) not in memo and any(map(_is_local_function, parts)):
+            if id(model) not in memo and any(map(_is_local_function, filter(callable, parts))):
                 memo[id(model)] = _with_its_functions(model, memo)
             twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
@@ -56,7 +60,7 @@ def _is_local_function(value: object) -> bool:
         )
         return not is_of_its_class and _is_local_function(value.__func__)
     if not isinstance(value, FunctionType):
-        return callable(value) and hasattr(value, "__wrapped__") and _is_local_function(value.__wrapped__)
+        return hasattr(value, "__wrapped__") and _is_local_function(value.__wrapped__)
     return bool(value.__closure__) or "<" in value.__qualname__ or value.__module__ == "__main__"
 
 

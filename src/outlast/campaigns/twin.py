@@ -1,7 +1,7 @@
 """A stand-in for the user's model, which can be run and damaged and leaves that untouched."""
 
 import copy
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -33,7 +33,7 @@ class Twin:
         if any(part.training for part in self.model.modules()):
             if any(type(part).train is not nn.Module.train for part in self.model.modules()):
                 self._own_all()  # It may merge weights as it changes mode, as LoRA layers do.
-            self.model.eval()
+            calling.set_mode(self.model, training=False)
         self.state: dict[str, Any] = self.model.state_dict(keep_vars=True)
         self.memories = {name: memory_of(t) for name, t in self.state.items() if isinstance(t, Tensor)}
         self._criterion = subject.criterion
@@ -128,9 +128,7 @@ def _borrowing_copy(model: nn.Module) -> tuple[nn.Module, dict[int, list[Tensor]
     copies: dict[int, Any] = {}
     borrowed = defaultdict(list)
     for value in (value for namespace in _namespaces(model) for value in namespace.values()):
-        if type(value) is OrderedDict and not value:  # Empty tables of hooks are most of `deepcopy`'s work.
-            copies[id(value)] = OrderedDict()
-        elif id(value) not in copies and _can_borrow(value):
+        if id(value) not in copies and _can_borrow(value):
             view = moved_to(value.untyped_storage(), value)  # Unlike `.data`, never an inference tensor.
             is_parameter = isinstance(value, nn.Parameter)
             copies[id(value)] = nn.Parameter(view, value.requires_grad) if is_parameter else view

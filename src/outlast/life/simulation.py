@@ -57,7 +57,7 @@ def simulate(simulation: Simulation, runs: int, jobs: Jobs) -> list[Lives]:
     ]
     # The longest come first, so that no core is left with one at the end.
     tasks.sort(key=lambda task: (not designs[task.design].strategy.feedback, -needs[task.design]))
-    with jobs.start(copy.copy, simulation, {}, int(max(np.multiply(needs, widths)))) as pool:
+    with jobs.start(copy.copy, simulation, {}, int(max(np.multiply(needs, widths))), copy=False) as pool:
         results = pool.map(_follow, tasks, "Simulating lives")
     lives = []
     for place, design in enumerate(designs):
