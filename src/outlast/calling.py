@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader
 
+from outlast.capacity import require_memory
 from outlast.errors import InputError
 from outlast.products import fast_products
 
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 Model = TypeVar("Model", bound=nn.Module)
+_LARGE_ANSWERS, _COPIES_OF_ANSWERS = 2**27, 3  # Healthy and damaged ones, and those in batches.
 
 # Once it has freed a block this large, glibc keeps freed activations for the next batch. Until then it may
 # hand them back to the system after every layer, and mapping them again can double a model's time.
@@ -110,7 +112,11 @@ def predict(model: nn.Module, inputs: Inputs, batch_size: int | None = None) -> 
     """The model's answers on all rows, in evaluation mode, leaving the model and inputs as they were."""
     with in_mode(model, training=False), torch.no_grad(), fast_products(model):
         # Cloned because a model may start with an in-place operator.
-        return torch.cat([call(model, each(torch.clone, batch)) for batch in batches(inputs, batch_size)])
+        answers = (call(model, each(torch.clone, batch)) for batch in batches(inputs, batch_size))
+        first = next(answers)
+        if (size := first.nbytes * count(inputs) / max(len(first), 1)) > _LARGE_ANSWERS:
+            require_memory(f"the model's outputs on {count(inputs):,} rows", _COPIES_OF_ANSWERS * size)
+        return torch.cat([first, *answers])
 
 
 def is_traced() -> bool:

@@ -294,3 +294,11 @@ def test_rows_are_held_out_only_from_methods_that_read_them(methods, scored):
     model, x, y = problem()
     wear = outlast.Wear("bitflip", when=outlast.Exactly(3))
     assert harden(model, (x[:23], y[:23]), wear, methods, runs=2).settings["scored_rows"] == scored
+
+
+def test_outputs_too_large_to_hold_are_refused_before_they_are_computed(monkeypatch):
+    monkeypatch.setattr("outlast.capacity.memory_limit", lambda: 10**9)
+    language_model = nn.Sequential(nn.Embedding(10, 2), nn.Linear(2, 5000))
+    tokens = torch.zeros(2000, 64, dtype=torch.long)
+    with pytest.raises(outlast.InputError, match=r"outputs on 2,000 rows would need about 7\.7 GB"):
+        outlast.harden(language_model, tokens, DEAD, "guard-weights", task="classification")

@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from outlast import InputError
-from outlast.jobs import local, memory
+from outlast import InputError, capacity
+from outlast.jobs import local
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.store import Store
 
@@ -259,7 +259,7 @@ def test_a_job_too_large_is_refused_before_it_is_prepared():
 
 
 def test_fewer_workers_start_where_more_would_not_fit():
-    with Jobs(2).start(identity, None, {}, worker_bytes=memory.memory_limit() * 2 // 3) as pool:
+    with Jobs(2).start(identity, None, {}, worker_bytes=capacity.memory_limit() * 2 // 3) as pool:
         assert set(column(pool.map(lambda *_: {"pid": os.getpid()}, range(4), "Testing"), "pid")) == {
             os.getpid()
         }
@@ -274,9 +274,9 @@ def test_a_containers_cap_is_the_limit(tmp_path, monkeypatch, membership, file):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("1000\n")
     (tmp_path / "memory.max").write_text("max\n")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
-    assert memory.memory_limit() == 0
+    monkeypatch.setattr(capacity, "_GROUPS", tmp_path)
+    monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "cgroup")
+    assert capacity.memory_limit() == 0
 
 
 def test_progress_goes_to_standard_error(capsys):

@@ -11,10 +11,10 @@ from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.outcomes import Prediction
 from outlast.campaigns.subject import Subject
+from outlast.capacity import require_memory
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Jobs
-from outlast.jobs.memory import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,6 +13,7 @@ from outlast.campaigns.outcomes import Prediction
 from outlast.campaigns.subject import Subject, require_timeless
 from outlast.campaigns.twin import Twin
 from outlast.campaigns.watching import evaluating
+from outlast.capacity import require_memory
 from outlast.errors import require_between, require_count
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
@@ -20,7 +21,6 @@ from outlast.faults.targets import locate
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Arrays, Jobs
-from outlast.jobs.memory import require_memory
 from outlast.stats.rates import Floats
 
 # A failure's columns in a schedule, its hit, and what restores it.

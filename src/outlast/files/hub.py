@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
-from outlast.jobs.memory import require_memory
 
 
 def load(name: str) -> nn.Module:

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import nn
 
+from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words, read_utf8
-from outlast.jobs.memory import require_memory
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 

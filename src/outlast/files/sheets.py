@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
 from outlast.files.dialect import SAMPLED_ROWS, Dialect, find_dialect
 from outlast.files.suffixes import PARQUET, SPACED, WORKBOOKS
 from outlast.files.words import read_utf8, tidy
-from outlast.jobs.memory import require_memory
 
 _LARGE_BYTES = 2**20
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast.calling import Inputs
+from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.cells import Cells
@@ -19,7 +20,6 @@ from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.sheets import Sheet, read_sheet, typed_sheet
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words, plain_key
-from outlast.jobs.memory import require_memory
 
 _NUMBERS_AT_ONCE = 2**17  # Columns are interleaved in pieces that stay in the cache.
 _IDENTIFIER = re.compile(r"(.*[ _])?(id|index|idx)|row|nr|no|#|unnamed: 0")

@@ -79,7 +79,8 @@ class _Ranges:
                 if next(layer.parameters(recurse=False), None) is not None:
                     stack.enter_context(layer.register_forward_pre_hook(self._enter))
                     stack.enter_context(layer.register_forward_hook(self._leave))
-            calling.predict(model, inputs)
+            for batch in calling.batches(inputs):
+                calling.predict(model, batch)
         self.leaving: dict[int, Tensor] = {} if self.last is None else self._leaving[self.last]
 
     @staticmethod

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from outlast.capacity import require_memory
 from outlast.errors import InputError, require_count
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
@@ -18,7 +19,6 @@ from outlast.hardening.result import Hardening, Standing
 from outlast.hardening.rows import Roles, Rows
 from outlast.hardening.scoring import Exam, Outcome
 from outlast.jobs.jobs import Jobs
-from outlast.jobs.memory import require_memory
 
 _FEWEST_ROWS = 20
 _BYTES_PER_RUN = 10_000

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loky import cpu_count
 
+from outlast.capacity import fitting, require_memory
 from outlast.errors import InputError, require_count
 from outlast.jobs.local import Local
-from outlast.jobs.memory import fitting, require_memory
 from outlast.jobs.progress import progress_bar
 from outlast.jobs.store import Arrays as Arrays
 from outlast.jobs.store import Store

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.capacity import require_memory
 from outlast.cluster.cluster import Cluster, as_members
 from outlast.copying import copied
 from outlast.errors import InputError, require_between, require_count
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Jobs
-from outlast.jobs.memory import require_memory
 from outlast.life.datasets import stream_and_test
 from outlast.life.design import designs_for
 from outlast.life.horizon import completed

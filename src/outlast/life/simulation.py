@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from outlast.capacity import require_memory
 from outlast.jobs.jobs import Jobs
-from outlast.jobs.memory import require_memory
 from outlast.jobs.store import Arrays
 from outlast.life.compiled import KernelRig
 from outlast.life.design import Design
