@@ -33,11 +33,9 @@ def sentences(subjects, adjectives):
     return found
 
 
-def main(name=NAME, batches=30, fraction=0.005):
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(name),
-        AutoModelForSequenceClassification.from_pretrained(name),
-    )
+def main(name=NAME, batches=90, fraction=0.005):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForSequenceClassification.from_pretrained(name)
     served, unseen = (
         dict(tokenizer(sentences(*words), padding=True, return_tensors="pt")) for words in (SERVED, UNSEEN)
     )
