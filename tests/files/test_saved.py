@@ -194,3 +194,27 @@ def test_saving_over_a_private_file_keeps_it_private(tmp_path):
     before = path.stat().st_mode
     save(nn.Linear(2, 2), path)
     assert path.stat().st_mode == before
+
+
+class Attached(nn.Module):
+    """Its code holds on to a layer and to a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scale = nn.Linear(4, 3), nn.Parameter(torch.randn(3))
+        self.run, scale = self.layer.forward, self.scale
+        self.scaled = lambda x: x * scale
+
+    def forward(self, x):
+        return self.scaled(self.run(x))
+
+
+@pytest.mark.parametrize(
+    "build", [Attached, lambda: torch.compile(nn.Sequential(nn.Linear(4, 3)), backend="eager")]
+)
+def test_code_that_holds_on_to_its_layers_gets_the_saved_weights(build, tmp_path):
+    model, like, x = build(), build(), torch.randn(5, 4)
+    own = like(x)
+    save(model, tmp_path / "model.safetensors")
+    assert torch.equal(load(tmp_path / "model.safetensors", like=like)(x), model(x))
+    assert torch.equal(like(x), own)

@@ -355,3 +355,26 @@ def test_a_dataframe_reads_as_its_file_does(knowing):
     live = frame.iloc[[7], [3, 0, 2, 1]]
     assert torch.equal(load_data(live, model=model).inputs, data.inputs[7:8])
     assert outlast.Healer(model, data, task="classification")(data.inputs).shape == (len(data), 3)
+
+
+def test_a_frame_with_gaps_keeps_its_numbers_and_loses_its_id():
+    frame = pd.DataFrame(
+        {"id": range(8), "a": [pd.NA, *[1.5, 2.5] * 3, 4], "b": [*np.linspace(0, 1, 7), pd.NA]}
+    )
+    data = load_data(frame, drop_incomplete=True)
+    assert (data.features, data.task, len(data)) == (("a",), "regression", 6)
+
+
+def test_a_frames_columns_may_be_labelled_with_numbers():
+    values = np.random.default_rng(0).random((9, 4), np.float32)
+    data = load_data(pd.DataFrame(values), target=2, ignore=[0])
+    assert data.inputs.tolist() == values[:, [1, 3]].tolist()
+    assert data.targets.tolist() == values[:, [2]].tolist()
+
+
+def test_a_model_rereads_its_own_file_whose_target_comes_first(tmp_path):
+    path = written(tmp_path, np.random.default_rng(0).random((9, 4)).round(3).astype(str))
+    data = load_data(path, target="1")
+    again = load_data(path, model=scaled(nn.Linear(3, 1), data))
+    assert torch.equal(again.inputs, data.inputs)
+    assert torch.equal(again.targets, data.targets)

@@ -6,12 +6,14 @@ is taken from a model that the caller built (or from a Hugging Face configuratio
 
 import importlib
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from outlast.calling import is_altered
 from outlast.copying import copied
 from outlast.errors import InputError, listing
 from outlast.files import hub
@@ -102,6 +104,8 @@ class Reader:
     def __init__(self, tensors: dict[str, Tensor], like: nn.Module | None) -> None:
         self._tensors, self._spares = tensors, _Spares(like)
         self._modules: dict[str, nn.Module] = {}
+        # The user's code may hold on to a spare's layers and tensors, so those are filled, and not replaced.
+        self._homes: dict[str, Tensor] = {}
 
     def build(self, description: dict[str, Any]) -> nn.Module:
         """The model."""
@@ -111,7 +115,10 @@ class Reader:
             if "transformers" in described and spares is self._spares:
                 spares = _Spares(hub.rebuilt(described["transformers"]))
             scopes[name] = spares
-            self._modules[name] = _blank(name, described, spares)
+            parent, _, key = name.rpartition(".")
+            held = self._modules[parent]._modules.get(key) if name else None
+            self._modules[name] = _blank(name, described, spares, held)
+        self._homes = dict(_plain_tensors(self._modules))
         for name, described in description.items():
             module = self._modules[name]
             state = {key: self._value(value) for key, value in described["attributes"].items()}
@@ -131,14 +138,22 @@ class Reader:
             case ["dtype", name] if isinstance(vars(torch).get(name), torch.dtype):
                 return vars(torch)[name]
             case ["tensor", [name, is_parameter, requires_grad]]:
-                if is_parameter and not isinstance(self._tensors[name], nn.Parameter):
-                    self._tensors[name] = nn.Parameter(self._tensors[name], requires_grad)
-                return self._tensors[name]
+                return self._tensor(name, is_parameter, requires_grad)
             case ["module", name]:
                 return self._modules[name]
             case ["function", name] if _function(name):
                 return _function(name)
         raise ValueError(f"unknown value {described!r:.80}")
+
+    def _tensor(self, name: str, is_parameter: bool, requires_grad: bool) -> Tensor:
+        tensor, home = self._tensors[name], self._homes.pop(name, None)
+        if home is not None and isinstance(home, nn.Parameter) == is_parameter:
+            home.requires_grad_(False).data = tensor
+            tensor = home.requires_grad_(is_parameter and requires_grad)
+        elif is_parameter and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad)
+        self._tensors[name] = tensor
+        return tensor
 
 
 class _Spares:
@@ -163,6 +178,16 @@ class _Spares:
         return self._copies[turn][kind][place]
 
 
+def _plain_tensors(modules: dict[str, nn.Module]) -> Iterable[tuple[str, Tensor]]:
+    """The modules' own tensors in main memory, each under its first name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in modules.items():
+        for name, tensor in (*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)):
+            if _is_plain(tensor) and tensor.is_cpu:
+                found.setdefault(id(tensor), (name, tensor))
+    return found.values()
+
+
 def _by_class(model: nn.Module | None) -> dict[str, list[nn.Module]]:
     found: dict[str, list[nn.Module]] = {}
     for module in model.modules() if model is not None else ():
@@ -170,11 +195,14 @@ def _by_class(model: nn.Module | None) -> dict[str, list[nn.Module]]:
     return found
 
 
-def _blank(name: str, described: dict[str, Any], spares: _Spares) -> nn.Module:
+def _blank(name: str, described: dict[str, Any], spares: _Spares, held: nn.Module | None) -> nn.Module:
+    """The module to fill in. `held` is what its parent, if that is a spare, has in its place."""
     if "from" in described:
         if (kind := _trusted_class(described["from"], described["class"])) is None:
             raise ValueError(f"{described['from']}.{described['class']} is no module of PyTorch or Outlast")
         spares.skip(described["class"])
+        if held is not None and type(held) is kind and not is_altered(held):
+            return held
         blank = kind.__new__(kind)
         nn.Module.__init__(blank)
         return blank

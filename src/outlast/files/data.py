@@ -44,7 +44,9 @@ def load_data(
     """
     if task is not None:
         require_choice("task", task, TASKS)
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    # A DataFrame's columns may be labelled with numbers.
+    ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
+    target = None if target is None else str(target)
     expected = _expected(task, model)
     if isinstance(source, str) and source in EMBEDDED:
         data = _embedded(source, target, task, ignore)

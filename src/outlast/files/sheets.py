@@ -18,6 +18,7 @@ from outlast.files.suffixes import PARQUET, SPACED, WORKBOOKS
 from outlast.files.words import read_utf8, tidy
 
 _LARGE_BYTES = 2**20
+_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal")
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ def read_sheet(path: Path, target: str | None) -> Sheet:
 
 def typed_sheet(frame: pd.DataFrame) -> Sheet:
     """A table whose columns have types of their own."""
-    names, is_named = (
-        [tidy(str(name)) for name in frame.columns],
-        not isinstance(frame.columns, pd.RangeIndex),
-    )
-    cells = frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
-    return Sheet(cells, names if is_named else [""] * len(names), decimal=None, is_named=is_named)
+    cells = frame.set_axis(pd.RangeIndex(1, len(frame) + 1)).set_axis(range(frame.shape[1]), axis=1)
+    for place, column in cells.items():
+        # Numbers with a gap among them may be held as objects.
+        if column.dtype == object and pd.api.types.infer_dtype(column) in _NUMBERS:
+            cells[place] = pd.to_numeric(column).astype(float)
+    names = [tidy(str(name)) for name in frame.columns]
+    return Sheet(cells, names, decimal=None, is_named=not isinstance(frame.columns, pd.RangeIndex))
 
 
 def _parquet(path: Path) -> Sheet:

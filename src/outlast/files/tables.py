@@ -39,10 +39,12 @@ def read_table(
     for name in [table.find(name) for name in ignore]:
         table.columns.pop(name, None)
     schema = Schema.of(model) or Schema()
-    if schema.columns and not (table.is_named or schema.target == str(len(table.columns))):
+    if schema.columns and not (table.is_named or table.is_laid_out_as(schema)):
         target = table.name_after(schema, target)
     remembered = schema.columns
     target = _target(table, target, schema)
+    if model is None:  # A model that exists decides its own inputs.
+        table.drop_identifiers(target)
     if drop_incomplete:
         used = [table.find(column.name) for column in remembered] or list(table.columns)
         table.drop_incomplete([*used, *filter(None, [target])])
@@ -56,8 +58,6 @@ def read_table(
             cells.require_categories(values)
         targets, classes = as_targets(values, what, expected)
         table.notes.append(describe(what, classes))
-    if model is None:  # A model that exists decides its own inputs.
-        table.drop_identifiers()
     if not table.columns:
         raise InputError(f"{path} has no columns left for inputs. If it has no target, say --target none.")
 
@@ -104,10 +104,10 @@ class _Table:
             else:
                 self.columns[cells.name] = cells
 
-    def drop_identifiers(self) -> None:
+    def drop_identifiers(self, target: str | None) -> None:
         """Leave out columns such as `id`, from which a network would learn the order of the rows."""
         for name, cells in list(self.columns.items()):
-            if _IDENTIFIER.fullmatch(plain_key(name)) and cells.counts_rows():
+            if name != target and _IDENTIFIER.fullmatch(plain_key(name)) and cells.counts_rows():
                 self.notes.append(f"Column {name!r} only numbers the rows, so it was left out.")
                 del self.columns[name]
 
@@ -120,6 +120,10 @@ class _Table:
             rows = listing(self.columns[names[0]].row_numbers[~is_whole], 10)
             self.notes.append(f"{(~is_whole).sum():,} rows lack a value and were left out: {rows}.")
             self.columns = {name: cells.take(is_whole) for name, cells in self.columns.items()}
+
+    def is_laid_out_as(self, schema: Schema) -> bool:
+        """Whether numbered columns are those of the file that a model came from, with the target."""
+        return {schema.target, *(column.name for column in schema.columns)} <= self.columns.keys()
 
     def name_after(self, schema: Schema, target: str | None) -> str:
         """Give unnamed columns a model's names, in its order, and return what the target is then called."""
