@@ -78,3 +78,11 @@ def test_a_scripted_or_exported_model_has_the_life_of_its_source(form):
         for each in (model, converted)
     ]
     assert lives[0] == pytest.approx(lives[1], rel=0.05)
+
+
+def test_a_hook_may_log_to_an_open_file(tmp_path):
+    model = nn.Linear(2, 2)
+    with (tmp_path / "log").open("w") as log:
+        model.register_forward_hook(lambda *_: print("called", file=log))
+        copied(model)(torch.ones(2))
+    assert (tmp_path / "log").read_text() == "called\n"

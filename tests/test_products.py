@@ -4,6 +4,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import outlast
+from outlast.calling import predict
 from outlast.products import fast_products, linear, stacked_linear
 
 
@@ -64,3 +66,21 @@ def test_attention_keeps_its_gradients():
     with fast_products(model):
         found = torch.autograd.grad(model(x).sin().mean(), model.parameters())
     torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
+def test_a_padded_encoder_answers_as_it_does_in_service():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+
+        def forward(self, x):
+            return self.encoder(x, src_key_padding_mask=x[..., 0] == 0).sum(1)
+
+    model, x = Pooled().eval(), torch.randn(20, 6, 16)
+    x[1:, 3:] = 0
+    with torch.no_grad():
+        torch.testing.assert_close(predict(model, x), model(x))
+    with pytest.raises(outlast.InputError, match="when gradients are on"):
+        outlast.Healer(model, x, task="regression")

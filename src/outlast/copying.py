@@ -5,6 +5,7 @@ import io
 import pickle
 from collections import OrderedDict
 from functools import partial
+from threading import Lock, RLock, Thread
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from outlast.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
 Memo = dict[int, Any]
+# Loading a class would rewrite the user's own, and a hook may well log to a file.
+_SHARED = type, io.IOBase, type(Lock()), type(RLock()), Thread
 
 
 def copied(model: Model, memo: Memo | None = None) -> Model:
@@ -65,14 +68,15 @@ def _is_local_function(value: object) -> bool:
 
 
 def _with_its_functions(model: nn.Module, memo: Memo) -> Any:
-    """A copy through cloudpickle. Classes go round it, as it would rewrite the user's own on loading."""
+    """A copy through cloudpickle, which copies functions with all that they refer to."""
     aside: list[object] = []
 
     class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: object) -> int | None:
-            if not (isinstance(value, type) or _copies_itself(value)):
+            is_shared = isinstance(value, _SHARED)
+            if not (is_shared or _copies_itself(value)):
                 return None
-            aside.append(copy.deepcopy(value, memo))
+            aside.append(value if is_shared else copy.deepcopy(value, memo))
             return len(aside) - 1
 
     class Reader(pickle.Unpickler):

@@ -47,8 +47,12 @@ def stacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 def fast_products(model: nn.Module) -> AbstractContextManager[Any]:
     """A block in which the model's layers use `linear`, if any is large enough to repay watching for them."""
+    modules = list(model.modules())
+    # Being watched takes an encoder off its fused path, the only one that sets padded positions to zero.
+    if any(vars(each).get("use_nested_tensor") and not each.training for each in modules):
+        return nullcontext()
     is_large = any(each.ndim == 2 and each.numel() >= _LARGE_LAYER for each in model.parameters())
-    attends = any(isinstance(each, nn.MultiheadAttention) for each in model.modules())  # To many rows.
+    attends = any(isinstance(each, nn.MultiheadAttention) for each in modules)  # It brings many rows.
     return _Redirect() if _HAS_WIDE_VECTORS and (is_large or attends) else nullcontext()
 
 

@@ -6,6 +6,7 @@ import torch
 from scipy.stats import chisquare
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -366,3 +367,30 @@ def test_adam_leaves_no_denormals_where_gradients_have_stopped():
         reference.step()
     torch.testing.assert_close(weight, twin)
     assert optimiser.state[weight]["exp_avg"][2] == 0 < reference.state[twin]["exp_avg"][2]
+
+
+@pytest.mark.parametrize("oddity", ["bias first", "extra parameter"])
+def test_the_order_of_parameters_makes_no_difference(oddity):
+    torch.manual_seed(0)
+    plain, x = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(128, 1)
+    odd = copy.deepcopy(plain)
+    if oddity == "bias first":
+        prune.remove(prune.identity(odd[0], "weight"), "weight")
+    else:
+        odd.unused = nn.Parameter(torch.ones(3))
+    for model in (plain, odd):
+        train(model, (x, 3 * x + 1), epochs=5)
+    torch.testing.assert_close(odd(x), plain(x))
+
+
+def test_running_statistics_may_have_any_shape():
+    model = nn.Linear(4, 2)
+    model.register_buffer("running_mean", torch.zeros(()))
+    model.register_buffer("running_var", torch.ones(2, 2))
+    x = torch.randn(64, 4)
+    assert len(train(model, (x, x[:, 0] > 0), outlast.Wear("dead", when=outlast.Exactly(2)), epochs=1)) == 2
+
+
+def test_a_lazy_layer_is_refused_with_the_cure():
+    with pytest.raises(outlast.InputError, match="Call it once"):
+        train(nn.LazyLinear(2), (torch.randn(8, 4), torch.zeros(8).long()))

@@ -29,7 +29,7 @@ from outlast.products import fast_products
 from outlast.training.rules import Adam, Rule
 
 _SET_ASIDE = 8  # One anchor in this many is never learnt from, and so can tell the cluster's health.
-_BATCH = 64
+_BATCH, _PROBED = 64, 16
 _is_training = attrgetter("training")
 
 
@@ -77,6 +77,7 @@ class Healer:
             first = calling.take(inputs, slice(2 if feedback == "anchors" else _BATCH))
             if not self.cluster.stacked:
                 _require_one_output(self.cluster.members[0], first)
+                _require_one_function(self.cluster, calling.take(inputs, slice(_PROBED)))
             healthy = calling.forward(self.cluster.member_outputs, calling.each(torch.clone, first))[0]
             kept = None
             if feedback == "anchors":
@@ -230,4 +231,18 @@ def _require_one_output(member: nn.Module, inputs: Inputs) -> None:
         raise InputError(
             "The model returns several tensors, and healing one could harm the rest. Wrap it to return the "
             'one that matters, or all of them joined along the last axis with task="regression".'
+        )
+
+
+def _require_one_function(cluster: Cluster, inputs: Inputs) -> None:
+    """The fused path of a padded encoder takes no gradients, so healing would train another function."""
+    if not any(isinstance(module, nn.TransformerEncoder) for module in cluster.modules()):
+        return
+    served = member_outputs(cluster, inputs)
+    with torch.enable_grad():
+        trained = member_outputs(cluster, inputs)
+    if (trained - served).abs().max() > 0.05 * served.abs().max():
+        raise InputError(
+            "The model answers differently when gradients are on, so it cannot heal. Leave padded positions "
+            "out of its answer, or build nn.TransformerEncoder with enable_nested_tensor=False."
         )

@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from outlast import calling
 from outlast.errors import InputError
+from outlast.faults.components import CHECK_BITS
 from outlast.faults.outputs import OutputFaults
-from outlast.faults.records import Target
+from outlast.faults.records import Hits, Target, merged
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import State, locate
 from outlast.faults.weights import WeightFaults
@@ -52,6 +53,7 @@ class Damage:
         self._weights = [WeightFaults(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"]
         self._outputs = [OutputFaults(model, t) for t in targets if t.site != "weight"]
         self._all: list[WeightFaults | OutputFaults] = [*self._weights, *self._outputs]
+        self._keepers = list(_keepers(self._weights, state))
         self._tensors = [faults.tensor for faults in self._weights]
         self._settled: list[object] | None = None
         self._undo = ExitStack()
@@ -71,6 +73,9 @@ class Damage:
             raise InputError(f"Cannot go from time {self.time:g} to {time:g}: failures are not undone.")
         self._settle_if_written()
         self.time = time
+        for keeper in self._keepers:
+            keeper.settle()
+            keeper.advance(time)
         for faults in self._all:
             faults.advance(time)
         torch.clear_autocast_cache()  # It holds the weights as they were at their first use.
@@ -99,6 +104,8 @@ class Damage:
     def __enter__(self) -> "Damage":
         _watch_optimisers()
         with ExitStack() as undo:
+            for keeper in self._keepers:
+                undo.callback(keeper.restore)
             for faults in self._weights:
                 undo.callback(faults.restore)
                 if faults.tensor.requires_grad:
@@ -136,6 +143,22 @@ class Damage:
         for faults in self._weights:
             faults.settle()
         self._settled = self._fingerprint()
+
+
+def _keepers(weights: Sequence[WeightFaults], state: State) -> Iterator[WeightFaults]:
+    """Harmless hits on a word and its check bits when either is struck, so that they come back as a pair.
+
+    After training, an old word under new check bits would decode to nonsense.
+    """
+    coded: dict[str, list[Hits]] = {}
+    for faults in weights:
+        if (name := faults.name.removesuffix(CHECK_BITS)) in state and name + CHECK_BITS in state:
+            coded.setdefault(name, []).append(faults.hits)
+    for name, hits in coded.items():
+        struck = merged(hits, [0] * len(hits))
+        harmless = Hits(len(struck))
+        harmless["time"], harmless["index"] = struck["time"], struck["index"]
+        yield from (WeightFaults(each, state[each], harmless) for each in (name, name + CHECK_BITS))
 
 
 _IN_FORCE: list[Damage] = []

@@ -19,9 +19,10 @@ def subset(size: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]
         return np.sort(rng.choice(size, count, replace=False, shuffle=False))
     if count < _CROWDED * size:
         return _by_sorting(size, count, rng)
-    if count <= size / 2:
-        return np.flatnonzero(_mask(size, count, rng))
-    return np.flatnonzero(~_mask(size, size - count, rng))
+    mask = _mask(size, count, rng) if count <= size / 2 else ~_mask(size, size - count, rng)
+    if count < size / 9:  # NumPy searches a mask several times as fast if over a tenth of it is set.
+        mask = np.concatenate([mask, np.ones(size // 9, bool)])
+    return np.flatnonzero(mask)[:count]
 
 
 def _by_sorting(size: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]:

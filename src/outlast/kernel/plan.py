@@ -72,7 +72,7 @@ class Dense:
             raise UnsuitableError(
                 "The kernel takes nn.Sequential networks of one shape that share no weights."
             )
-        if not all(map(_is_plain, tensors.values())):
+        if not all(map(_is_plain, tensors.values())) or len(list(model.parameters())) > len(tensors):
             raise UnsuitableError("The kernel takes trainable float32 weights and biases on the CPU.")
         if sum(tensor.numel() for tensor in tensors.values()) > _MOST_WEIGHTS:
             raise UnsuitableError(f"The kernel takes at most {_MOST_WEIGHTS:,} weights in a model.")

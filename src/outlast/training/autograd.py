@@ -84,5 +84,6 @@ def _kept_finite(statistics: list[Tensor]) -> Iterator[None]:
     """A running mean that has met one infinity never recovers, so such a step leaves no trace in them."""
     before = Snapshot(statistics)
     yield
-    if statistics and not math.isfinite(torch.cat(statistics).sum(dtype=torch.float32)):
+    flat = [each.flatten() for each in statistics]
+    if flat and not math.isfinite(torch.cat(flat).sum(dtype=torch.float32)):
         before.restore()

@@ -9,10 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from outlast.kernel.plan import Activation
+from outlast.kernel.plan import Activation, Dense
 
 # Each named loss has the gradient `reading(outputs) - targets`.
 _READINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,15 +35,15 @@ class _Layer(NamedTuple):
 class Stack:
     """A copy of some models' `weights`, so that failures and the optimiser take one operation each."""
 
-    def __init__(self, models: Sequence[nn.Module], activations: Sequence[Activation]) -> None:
-        alike = list(zip(*(model.parameters() for model in models), strict=True))
+    def __init__(self, networks: Sequence[Dense], activations: Sequence[Activation]) -> None:
+        alike = list(zip(*(network.tensors.values() for network in networks), strict=True))
         self._parameters = [parameter for parameters in alike for parameter in parameters]
         self.weights = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         self.weights.grad = self.gradient = torch.zeros_like(self.weights)
 
         def by_tensor(vector: Tensor) -> list[Tensor]:
-            parts = vector.split([len(models) * first.numel() for first, *_ in alike])
-            return [part.view(len(models), len(own[0]), -1) for part, own in zip(parts, alike, strict=True)]
+            parts = vector.split([len(networks) * first.numel() for first, *_ in alike])
+            return [part.view(len(networks), len(own[0]), -1) for part, own in zip(parts, alike, strict=True)]
 
         values, slopes = by_tensor(self.weights), by_tensor(self.gradient)
         self._layers = list(map(_Layer, values[::2], values[1::2], slopes[::2], slopes[1::2], activations))

@@ -32,15 +32,15 @@ def train_stacked(replicas: list[Replica], course: Course) -> list[Replica]:
 
 
 def _train_group(replicas: list[Replica], course: Course, rule: Adam | Backprop) -> None:
-    models = [each.model for each in replicas]
-    shape, *others = {Dense.of(model).shape for model in models}
+    networks = [Dense.of(each.model) for each in replicas]
+    shape, *others = {network.shape for network in networks}
     inputs, units, activations = zip(*shape, strict=True)
     if others or any(each.slope < 0 for each in activations):
         raise UnsuitableError("Stacked networks must have the same activations, and rising ones.")
     if max(map(mul, inputs, units)) * course.batch_size > 4 * LARGE_PRODUCT:
         raise UnsuitableError("Autograd has faster products for layers this large.")
     table = Table.of(replicas, course, inputs[0], units[-1])
-    stack = Stack(models, activations)
+    stack = Stack(networks, activations)
     optimiser = rule.optimiser([stack.weights])
     descent = Descent(course, replicas, optimiser)
 

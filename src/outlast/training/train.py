@@ -10,6 +10,7 @@ from torch import nn
 
 from outlast import calling
 from outlast.errors import InputError, require_count
+from outlast.faults.components import CHECK_BITS
 from outlast.faults.records import blank_failures
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import require_shapes
@@ -72,7 +73,7 @@ def train(
     pins = [pin(replica.model, replica.schedule) for replica in replicas]
     gradients = {parameter: parameter.grad for parameter in _unshared_parameters(models)}
     try:
-        with undone_on_error(chain(gradients, *(model.buffers() for model in models))):
+        with undone_on_error(chain(gradients, *map(_written_alongside, models))):
             for replica in train_stacked(train_in_kernel(replicas, course), course):
                 train_by_autograd(replica, course)
     finally:
@@ -82,10 +83,17 @@ def train(
     return schedules[0] if isinstance(model, nn.Module) else schedules
 
 
+def _written_alongside(model: nn.Module) -> list[torch.Tensor]:
+    """Buffers, and the check bits that follow the weights."""
+    return [*model.buffers(), *(each for name, each in model.named_parameters() if name.endswith(CHECK_BITS))]
+
+
 def _replicas(models: list[nn.Module], data: Any, wear: Failing, course: Course, seed: int) -> list[Replica]:
     require_count("seed", seed, low=0)
     if not models or not all(isinstance(model, nn.Module) for model in models):
         raise InputError("Expected a torch.nn.Module, or a list of them.")
+    if any(nn.parameter.is_lazy(each) for model in models for each in model.parameters()):
+        raise InputError("The model has lazy layers with no weights yet. Call it once before training.")
     if isinstance(data, list) and all(isinstance(pair, tuple | torch.utils.data.DataLoader) for pair in data):
         _require_one_each("data sets", data, models)
         examples = list(map(calling.as_examples, data, models))
