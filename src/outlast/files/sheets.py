@@ -40,7 +40,9 @@ def read_sheet(path: Path, target: str | None) -> Sheet:
         return _workbook(path, target)
     require_memory(str(path), 10 * path.stat().st_size)
     separators = "\t;|, " if path.suffix.lower() in SPACED else "\t;|,"
-    return _delimited(read_utf8(path), path, target, separators)
+    data = read_utf8(path)
+    is_as_stored = data.isascii() and len(data) == path.stat().st_size
+    return _delimited(data, path, target, separators, is_as_stored)
 
 
 def typed_sheet(frame: pd.DataFrame) -> Sheet:
@@ -98,10 +100,14 @@ def _as_shown(cell: Any) -> Any:
     return int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell
 
 
-def _delimited(data: bytes, path: Path, target: str | None, separators: str) -> Sheet:
+def _delimited(
+    data: bytes, path: Path, target: str | None, separators: str, is_as_stored: bool = False
+) -> Sheet:
     dialect = find_dialect(data, path, target, separators)
     try:
-        cells = _in_pieces(data, dialect) if len(data) > _LARGE_BYTES else None
+        cells = None
+        if len(data) > _LARGE_BYTES:  # Given a path, pandas may parse on all cores.
+            cells = _in_pieces(data, path if is_as_stored else data, dialect)
         if cells is None:
             cells = _parse(data, dialect, low_memory=False)
     except pd.errors.ParserError as error:
@@ -115,18 +121,19 @@ def _delimited(data: bytes, path: Path, target: str | None, separators: str) -> 
     return Sheet(cells, dialect.names, dialect.decimal, dialect.is_named, dialect.notes)
 
 
-def _parse(data: bytes, dialect: Dialect, **options: Any) -> pd.DataFrame:
-    file: Any = _Undecoded(data)
+def _parse(source: bytes | Path, dialect: Dialect, has_spaces: bool = True, **options: Any) -> pd.DataFrame:
+    file: Any = _Undecoded(source) if isinstance(source, bytes) else source.resolve()
     cells: pd.DataFrame = pd.read_csv(
         file,
         sep=dialect.separator,
         decimal=dialect.decimal,
         names=range(len(dialect.names)),
         skiprows=dialect.start,
-        skipinitialspace=True,
+        skipinitialspace=has_spaces,
         skip_blank_lines=False,
         keep_default_na=False,
         na_values=[""],
+        compression=None,
         **options,
     )
     return cells
@@ -143,26 +150,32 @@ class _Undecoded:
         return self._file
 
 
-def _in_pieces(data: bytes, dialect: Dialect) -> pd.DataFrame | None:
+def _in_pieces(data: bytes, source: bytes | Path, dialect: Dialect) -> pd.DataFrame | None:
     """The cells by a quicker way, if none is empty and each column keeps the type of its first rows."""
     if not _is_rectangular(data, dialect):  # pandas 2 cuts a row that is too long if it starts a piece.
         return None
     first = _parse(data, dialect, nrows=SAMPLED_ROWS, low_memory=False)
     types = {name: own if own.kind in "iuf" else "category" for name, own in first.dtypes.items()}
     try:
-        cells = _parse(data, dialect, dtype=types, na_filter=False)
+        has_spaces = data.find(b" ", _first_cell(data, dialect)) >= 0
+        cells = _parse(source, dialect, has_spaces, dtype=types, na_filter=False)
     except (ValueError, TypeError, OverflowError):
         return None
     texts = cells.select_dtypes("category")
     return None if any("" in texts[name].cat.categories for name in texts) else cells
 
 
-def _is_rectangular(data: bytes, dialect: Dialect) -> bool:
-    """Whether the separators are as many as the lines of data call for."""
+def _first_cell(data: bytes, dialect: Dialect) -> int:
+    """The byte at which the rows of data begin."""
     file = io.BytesIO(data)
     for _ in range(dialect.start):
         file.readline()
-    body = np.frombuffer(data, np.uint8, offset=file.tell())
+    return file.tell()
+
+
+def _is_rectangular(data: bytes, dialect: Dialect) -> bool:
+    """Whether the separators are as many as the lines of data call for."""
+    body = np.frombuffer(data, np.uint8, offset=_first_cell(data, dialect))
     separators, lines = 0, int(not data.endswith(b"\n"))
     for piece in np.split(body, range(0, len(body), 2**18)):  # Each stays in the cache.
         separators += int(np.count_nonzero(piece == ord(dialect.separator)))
