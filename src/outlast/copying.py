@@ -58,10 +58,8 @@ def _is_local_function(value: object) -> bool:
     if isinstance(value, partial):
         return _is_local_function(value.func)
     if isinstance(value, MethodType):
-        is_of_its_class = value.__func__ is getattr(
-            type(value.__self__), getattr(value, "__name__", ""), None
-        )
-        return not is_of_its_class and _is_local_function(value.__func__)
+        of_its_class = getattr(type(value.__self__), getattr(value, "__name__", ""), None)
+        return value.__func__ is not of_its_class and _is_local_function(value.__func__)
     if not isinstance(value, FunctionType):
         return hasattr(value, "__wrapped__") and _is_local_function(value.__wrapped__)
     return bool(value.__closure__) or "<" in value.__qualname__ or value.__module__ == "__main__"

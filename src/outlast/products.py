@@ -28,9 +28,8 @@ def stacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     """Many layers at once: `[layers, rows, fan]` through `[layers, units, fan]`, in any memory layout."""
     layers, units, fan = weight.shape
     rows = input.shape[1]
-    is_large = (
-        rows * weight.numel() >= LARGE_PRODUCT and min(units, fan) >= _NARROW and not torch.is_grad_enabled()
-    )
+    is_large = rows * weight.numel() >= LARGE_PRODUCT and min(units, fan) >= _NARROW
+    is_large &= not torch.is_grad_enabled()  # The backward pass would lose more to changes of layout.
     if is_large and layers == 1:
         return linear(input[0], weight[0], None if bias is None else bias[0])[None]
     if is_large and input.transpose(0, 1).is_contiguous() and _suits(input, weight[0], None):
@@ -72,10 +71,9 @@ def _suits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_dense = (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    )
-    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested:
+        return False
+    return tensor.layout == torch.strided and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _multiply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:

@@ -95,9 +95,8 @@ class Healer:
         if not (rows := calling.count(inputs)):
             return calling.call(self.cluster, inputs).detach()
         if labels is not None:
-            labels = calling.with_rows(
-                torch.as_tensor(labels, device=calling.tensors(inputs)[0].device), rows
-            )
+            labels = torch.as_tensor(labels, device=calling.tensors(inputs)[0].device)
+            labels = calling.with_rows(labels, rows)
             labels = labels if labels.is_floating_point() else labels.long()
         with self._serving():
             answer = self._feedback.serve(inputs, labels)

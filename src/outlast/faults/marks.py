@@ -74,6 +74,6 @@ def _has_repeats(index: NDArray[np.int64], size: int) -> bool:
 
 
 def _for_use_with(stored: Tensor, values: NDArray[Any], dtype: type | None = None) -> Any:
-    return (
-        handy(torch.from_numpy(np.asarray(values, dtype)).to(stored.device)) if values.ndim else values.item()
-    )
+    if not values.ndim:
+        return values.item()
+    return handy(torch.from_numpy(np.asarray(values, dtype)).to(stored.device))

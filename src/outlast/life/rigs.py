@@ -101,9 +101,8 @@ class PlainRig(Rig):
         if self._healer is not None:
             return torch.cat(list(map(self._healer.answer, batches)))
         with torch.no_grad(), self._products:
-            return torch.cat(
-                [calling.call(self._cluster, calling.each(torch.clone, batch)) for batch in batches]
-            )
+            clones = (calling.each(torch.clone, batch) for batch in batches)
+            return torch.cat([calling.call(self._cluster, batch) for batch in clones])
 
     @cached_property
     def _rows_at_once(self) -> int | None:
@@ -141,9 +140,8 @@ class FleetRig(PlainRig):
     @cached_property
     def _rows_at_once(self) -> int:
         units = max(each.shape[:3].numel() for each in self._cluster.parameters())
-        return calling.evened(
-            min(max(_FLEET_ACTIVATIONS // units, 128), 1024), len(self._runs.service.targets)
-        )
+        fitting = min(max(_FLEET_ACTIVATIONS // units, 128), 1024)
+        return calling.evened(fitting, len(self._runs.service.targets))
 
     def _build(self, design: Design, schedules: list[list[Schedule]]) -> tuple[Cluster, list[Target]]:
         fleet = Fleet(design.members, design.strategy.judge, len(schedules))
