@@ -1,9 +1,10 @@
 """Calling any model on any batch: a tensor, or a tuple or dict of tensors, with rows along axis 0."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,11 +13,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader
 
 from outlast.capacity import require_memory
+from outlast.copying import Model
 from outlast.errors import InputError
 from outlast.products import fast_products
 
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
-Model = TypeVar("Model", bound=nn.Module)
 _LARGE_ANSWERS, _COPIES_OF_ANSWERS = 2**27, 3  # Healthy and damaged ones, and those in batches.
 
 # Once it has freed a block this large, glibc keeps freed activations for the next batch. Until then it may
@@ -161,11 +162,29 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 
 @contextmanager
+def learning() -> Iterator[None]:
+    """Gradients on, whatever the caller's loop has set."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A block without `torch.compile`, whose code would ignore new hooks."""
+    is_loaded = "torch._dynamo" in sys.modules  # Importing it would take a second.
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+
+
+def reseed(seed: int) -> None:
+    """Seed PyTorch's global generators, which initialisers and dropout use."""
+    # Seeding every backend takes half a millisecond, even where there is none.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
+
+
+@contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed PyTorch's global generators, which initialisers and dropout use, then restore them."""
+    """`reseed` for the length of a block."""
     with torch.random.fork_rng():
-        # Seeding every backend takes half a millisecond, even where there is none.
-        (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
+        reseed(seed)
         yield
 
 

@@ -9,6 +9,7 @@ from outlast.errors import InputError
 # R² has no lower bound, and one overflowing output would otherwise swamp every mean and plot.
 WORST_R2 = -1.0
 HUGE = 1e19  # Its square overflows a float32. A flipped exponent gives such numbers.
+UNLABELLED = -100  # PyTorch's mark for a position, such as padding, that cross-entropy leaves out.
 TASKS = ("classification", "regression")
 
 
@@ -85,6 +86,12 @@ def are_probabilities(healthy: Tensor) -> bool:
 
 def _threshold(healthy: Tensor) -> float:
     return 0.5 if are_probabilities(healthy) else 0.0
+
+
+def leads(scores: Tensor) -> Tensor:
+    """How far the highest score along the last axis is ahead of the next."""
+    first, second = scores.topk(2).values.unbind(-1)
+    return first - second
 
 
 def finite_rows(outputs: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from outlast import calling
 from outlast.calling import Inputs
 from outlast.errors import InputError, require_choice, require_positive
-from outlast.scores import finite_rows, surely_finite
+from outlast.scores import UNLABELLED, finite_rows, surely_finite
 
 CHANGED, NON_FINITE, LOST, GAINED, WITHOUT_EFFECT, UNUSED, RAN_PLAINLY = (1 << bit for bit in range(7))
-UNLABELLED = -100  # The class that PyTorch's losses ignore.
+
 
 Flags: TypeAlias = NDArray[np.uint8]
 Prediction: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]

@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 
 from outlast import calling
 from outlast.calling import Inputs
-from outlast.campaigns.outcomes import UNLABELLED, Criterion, Prediction
+from outlast.campaigns.outcomes import Criterion, Prediction
 from outlast.errors import InputError
 from outlast.faults.records import Target
+from outlast.scores import UNLABELLED
 
 Indices: TypeAlias = NDArray[np.int64]
 

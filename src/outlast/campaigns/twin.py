@@ -2,7 +2,6 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +39,7 @@ class Twin:
         self._custom = [part for part in self.model.modules() if not _is_stock(part)]
         self._namespaces = [(space, dict(space)) for space in _namespaces(self.model)] if self._custom else []
         self._scratch: list[Tensor] = []  # What the model may write to. Each call gets copies.
-        self._seed: Callable[[int], object] | None = None
+        self._may_draw = False
         self._probe, self._audit = self._first_call(subject.inputs)
         if not self._audit.objects.isdisjoint(map(id, subject.model.parameters())):
             raise InputError(
@@ -60,8 +59,8 @@ class Twin:
     def answer(self, inputs: Inputs) -> Tensor:
         """The part of the model's output that is judged. The model may write to the inputs."""
         torch.clear_autocast_cache()  # Its casts of the weights would hide a new fault.
-        if self._seed:
-            self._seed(0)
+        if self._may_draw:
+            calling.reseed(0)
         for namespace, saved in self._namespaces:
             namespace.clear()
             namespace.update(saved)
@@ -81,7 +80,7 @@ class Twin:
         self._own_all()
         buffers = (buffer for module in self._custom for buffer in module.buffers(recurse=False))
         self._scratch = self._scratch or [buffer for buffer in buffers if buffer.numel() <= _SMALL_BUFFER]
-        self._seed = (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed
+        self._may_draw = True
         if not alike(*(self.answer(calling.each(torch.clone, self._probe)) for _ in range(2))):
             raise InputError(
                 "The healthy model answers differently from one call to the next, so no fault can be blamed. "

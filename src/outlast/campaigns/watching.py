@@ -1,21 +1,20 @@
 """Seeing which tensors a model's operators use."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from outlast.calling import uncompiled
 from outlast.campaigns.tensors import memory_of, tensors_in
 
 
 @contextmanager
 def evaluating() -> Iterator[None]:
-    """A block to run a model in: no gradients, and no `torch.compile`, whose code would ignore new hooks."""
-    is_loaded = "torch._dynamo" in sys.modules  # Importing it would take a second.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager") if is_loaded else nullcontext():
+    """A block to run a model in, operator by operator and with no gradients."""
+    with torch.no_grad(), uncompiled():
         yield
 
 

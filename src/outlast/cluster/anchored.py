@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from outlast import calling
-from outlast.calling import Inputs
+from outlast.calling import Inputs, learning
 from outlast.cluster.anchors import Anchors
 from outlast.cluster.cluster import Cluster
-from outlast.cluster.feedback import Feedback, check_labels, learning
+from outlast.cluster.feedback import Feedback, check_labels
 from outlast.cluster.meanings import Meaning
 from outlast.cluster.stepper import WILD, Stepper
 from outlast.faults.words import computable, within

@@ -1,8 +1,6 @@
 """What a cluster does with the inputs that it serves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outlast import calling
-from outlast.calling import Inputs
+from outlast.calling import Inputs, learning
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.meanings import Meaning
 from outlast.errors import InputError
@@ -19,13 +17,6 @@ from outlast.training.losses import as_outputs, checked_loss
 from outlast.training.rules import Rule
 
 _FEW_NUMBERS = 2**12  # A batch with fewer is unlikely to make a large product.
-
-
-@contextmanager
-def learning() -> Iterator[None]:
-    """Gradients on, whatever the caller's loop has set."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 @dataclass

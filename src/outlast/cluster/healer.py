@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.calling import Inputs
+from outlast.calling import Inputs, learning
 from outlast.cluster import checkpoints
 from outlast.cluster.anchored import AnchoredFeedback
 from outlast.cluster.anchors import Anchors
 from outlast.cluster.cluster import Cluster
-from outlast.cluster.feedback import Feedback, PaperFeedback, Work, learning, member_outputs
+from outlast.cluster.feedback import Feedback, PaperFeedback, Work, member_outputs
 from outlast.cluster.health import Health
 from outlast.cluster.meanings import MEANINGS, meaning_of, require_doubt
 from outlast.errors import InputError, listing, require_between, require_choice, require_count

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outlast.errors import InputError, require_choice
-from outlast.scores import TASKS, are_probabilities
+from outlast.scores import TASKS, are_probabilities, leads
 from outlast.training.losses import as_outputs
 
 # Softened probabilities keep the ranking of the losing classes, which is most of what an anchor knows.
@@ -143,9 +143,8 @@ def meaning_of(task: str, healthy: Tensor) -> str:
 
 def require_doubt(scores: Tensor) -> None:
     """Measurements that are read as logits give one class beyond all doubt, so damage would go unseen."""
-    top = Logits().logits(scores).topk(2)
-    margin = top.values[..., 0] - top.values[..., 1]
-    if len(top.indices[..., 0].unique()) == 1 and margin.median() > _BEYOND_DOUBT:
+    logits = Logits().logits(scores)
+    if len(logits.argmax(-1).unique()) == 1 and leads(logits).median() > _BEYOND_DOUBT:
         raise InputError(
             "Read as class scores, the outputs give every input the same class with certainty. "
             'Heal them as the numbers that they are, with task="regression".'

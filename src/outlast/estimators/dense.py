@@ -50,7 +50,7 @@ def build_in(member: nn.Sequential, schedule: Schedule) -> None:
 
 
 def _can_fold(target: Target) -> bool:
-    return target.site == "node" and is_affine(target.hits) and not target.hits["peaks"].any()
+    return target.site == "node" and is_affine(target.hits) and not target.hits.uses("peaks")
 
 
 def _place(target: Target) -> int:

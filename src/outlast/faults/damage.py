@@ -1,7 +1,6 @@
 """Putting a schedule's failures into a live model, and taking them out again."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -113,9 +112,8 @@ class Damage:
             for output in self._outputs:
                 undo.enter_context(output.source.register_forward_hook(_Hook(output.after_source)))
                 undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
-            if self._outputs and "torch._dynamo" in sys.modules:
-                # Code that was compiled earlier would skip the hooks.
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            if self._outputs:
+                undo.enter_context(calling.uncompiled())
             if self._weights and not isinstance(self.model, torch.jit.ScriptModule):
                 undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))
             _IN_FORCE.append(self)

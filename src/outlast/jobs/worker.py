@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outlast.calling import seeded
+from outlast.calling import learning, seeded
 from outlast.copying import copied
 from outlast.jobs.digest import digest
 from outlast.jobs.store import Arrays
@@ -64,7 +64,7 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
-    with one_thread(), seeded(seed), torch.inference_mode(False), torch.enable_grad():
+    with one_thread(), seeded(seed), learning():
         yield
 
 

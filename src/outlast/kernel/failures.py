@@ -44,7 +44,7 @@ def lasting_strikes(
     offsets = np.array(hits["offset"])
     for target in locate(model, joined):
         cells, rows = _cells(dense, layout, target.site, target.name), target.rows
-        if not is_affine(target.hits) or (target.site == "node" and target.hits["peaks"].any()):
+        if not is_affine(target.hits) or (target.site == "node" and target.hits.uses("peaks")):
             raise UnsuitableError("The kernel cannot do bit faults, drift, or saturated or noisy nodes.")
         strikes["place"][rows] = cells[target.hits["index"]] * layout.width + runs[rows] % layout.width
         strikes["on_weight"][rows] = target.site == "weight"
@@ -68,7 +68,7 @@ def fresh_strikes(
     count = len(wear.draw(groups, 0, 0))
     wear.fault.draw(kinds, np.random.default_rng(seeds[0]))
     hits = as_hits(kinds)
-    if not is_affine(hits) or hits["peaks"].any():
+    if not is_affine(hits) or hits.uses("peaks"):
         raise UnsuitableError("The kernel cannot resample drift, or faults that follow a tensor's range.")
     cells = np.concatenate([_cells(dense, layout, group.site, group.name) for group in groups])
     arithmetic = hits["gain"].astype(np.float32), hits["offset"].astype(np.float32)

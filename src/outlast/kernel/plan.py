@@ -184,4 +184,4 @@ def lay_out(shape: Shape, members: int, width: int, span: int) -> Layout:
 
 def is_affine(hits: Hits) -> bool:
     """Whether the hits only scale and shift numbers, with no bits and no drift."""
-    return not (hits["flip"].any() or hits["hold"].any() or hits["decay"].any())
+    return not (hits.uses("flip") or hits.uses("hold") or hits.uses("decay"))

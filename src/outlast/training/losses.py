@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outlast.errors import InputError
+from outlast.scores import UNLABELLED
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-
-_NO_LABEL = -100  # PyTorch's mark for a position, such as padding, that cross-entropy leaves out.
 
 
 def as_outputs(targets: Tensor, shape: torch.Size) -> Tensor:
@@ -55,7 +54,7 @@ def checked_loss(name: str | None, targets: Tensor, row: torch.Size) -> str:
             "For regression, pass floats."
         )
     if labels and classes > 1 and given == _without_ones(row[:-1]):
-        known = (targets >= 0) & (targets < classes) | (targets == _NO_LABEL) & (name == "cross_entropy")
+        known = (targets >= 0) & (targets < classes) | (targets == UNLABELLED) & (name == "cross_entropy")
         if not known.all():
             raise InputError(
                 f"The model has {classes} outputs, so labels run from 0 to {classes - 1}; "

@@ -7,6 +7,7 @@ from outlast.campaigns.graph.channels import Channel
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.layers import Dense, Layer
 from outlast.campaigns.graph.tape import Step, Tape, Value, aten
+from outlast.scores import leads
 
 # With fewer classes, running the layer is as cheap as the proof.
 _MANY_CLASSES = 64
@@ -32,12 +33,6 @@ class Margins:
         gain = self.head.fan_in if value is self.head.source else 1
         moved = change.reshape(*slack.shape, -1).norm(dim=2) * gain
         return torch.lt(moved, slack).all(1).logical_not()
-
-
-def leads(scores: Tensor) -> Tensor:
-    """How far the highest score along the last axis is ahead of the next."""
-    first, second = scores.topk(2).values.unbind(-1)
-    return first - second
 
 
 def head_of(tape: Tape, layers: dict[Step, Layer]) -> Dense | None:
