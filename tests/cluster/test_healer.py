@@ -367,3 +367,14 @@ def test_a_restart_can_be_rehearsed_under_damage(fault, members, blobs, tmp_path
         resumed = Healer.load(tmp_path / "healer.safetensors", second)
         serve(resumed, x, 5, first=5)
         torch.testing.assert_close(resumed.answer(x), unbroken, atol=1e-3, rtol=1e-3)
+
+
+def test_answering_is_not_counted_as_work_even_if_it_mends(members, blobs):
+    x, model = blobs[0], members[0]
+    healer = Healer(model, x, **CLASSES)
+    model[2].weight.data[0, 0] = torch.inf
+    assert healer.answer(x).isfinite().all()
+    assert healer.work.forward == 0
+    model[2].weight.data[0, 0] = torch.inf
+    healer(x[:10])
+    assert healer.work.forward == 20

@@ -13,7 +13,7 @@ from outlast import calling
 from outlast.calling import Inputs, learning
 from outlast.cluster.anchors import Anchors
 from outlast.cluster.cluster import Cluster
-from outlast.cluster.feedback import Feedback, check_labels
+from outlast.cluster.feedback import Feedback, Work, check_labels
 from outlast.cluster.meanings import Meaning
 from outlast.cluster.stepper import WILD, Stepper
 from outlast.faults.words import computable, within
@@ -46,7 +46,7 @@ class AnchoredFeedback(Feedback):
 
     def serve(self, inputs: Inputs, labels: Tensor | None) -> Tensor:
         with torch.no_grad():
-            answer = self.cluster.verdict(self.member_outputs(inputs), served=True)
+            answer = self.cluster.verdict(self._screened(inputs, self.work), served=True)
         check_labels(labels, answer)
         rows = answer.shape[0]
         self.work.forward += rows
@@ -59,15 +59,7 @@ class AnchoredFeedback(Feedback):
         return answer
 
     def member_outputs(self, inputs: Inputs) -> Tensor:
-        """Outputs far beyond the healthy range lead to mending, and are then left out if they can be."""
-        outputs = super().member_outputs(inputs)
-        if within(outputs, self._limit):
-            return outputs
-        if self.optimiser.mend():
-            self._next_check = [0] * self.cluster.runs
-            self.work.forward += calling.count(inputs)
-            outputs = super().member_outputs(inputs)
-        return self._tamed(outputs)
+        return self._screened(inputs, Work())  # Only serving and healing are counted.
 
     def state(self) -> dict[str, Any]:
         clock = self._rounds, self._inputs_in_round, self._rest, self._next_check
@@ -78,11 +70,22 @@ class AnchoredFeedback(Feedback):
         self._rounds, self._inputs_in_round, rest, next_check = state["clock"]
         self._rest, self._next_check = list(rest), list(next_check)
 
+    def _screened(self, inputs: Inputs, work: Work) -> Tensor:
+        """Outputs far beyond the healthy range lead to mending, and are then left out if they can be."""
+        outputs = super().member_outputs(inputs)
+        if within(outputs, self._limit):
+            return outputs
+        if self.optimiser.mend():
+            self._next_check = [0] * self.cluster.runs
+            work.forward += calling.count(inputs)
+            outputs = super().member_outputs(inputs)
+        return self._tamed(outputs)
+
     def _heal(self, live: Inputs, labels: Tensor | None) -> None:
         self.optimiser.mend()
         size = min(ROUND, len(self.anchors))
         inputs, recorded = self.anchors.going_round(self._rounds * size, size)
-        verdict = computable(self.cluster.verdict(self.member_outputs(self._arranged(inputs))))
+        verdict = computable(self.cluster.verdict(self._screened(self._arranged(inputs), self.work)))
         losses = self._by_run(self.meaning.distance(verdict, computable(recorded)))
         errors = losses.tolist()
         active = [self._check(run, error, size) for run, error in enumerate(errors)]
