@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader
 
 from outlast.capacity import require_memory
 from outlast.copying import Model
 from outlast.errors import InputError
+from outlast.layers import run
 from outlast.products import fast_products
 
 Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
@@ -82,7 +82,7 @@ def evened(size: int, rows: int) -> int:
 def forward(model: Callable[..., Any], inputs: Inputs) -> Any:
     """Call a model in its own convention: a tuple is positional arguments, a dict is keywords."""
     if isinstance(inputs, Tensor):
-        return model(inputs)
+        return run(model, inputs)
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
 
@@ -118,22 +118,6 @@ def predict(model: nn.Module, inputs: Inputs, batch_size: int | None = None) -> 
         if (size := first.nbytes * count(inputs) / max(len(first), 1)) > _LARGE_ANSWERS:
             require_memory(f"the model's outputs on {count(inputs):,} rows", _COPIES_OF_ANSWERS * size)
         return torch.cat([first, *answers])
-
-
-def is_traced() -> bool:
-    """Whether the running code is being recorded as a graph, and so must not branch on values."""
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()  # type: ignore
-
-
-def is_altered(module: nn.Module) -> bool:
-    """Whether hooks or a `forward` of its own make a module do more than its class says."""
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(hooks) or "forward" in vars(module)
 
 
 def set_mode(model: Model, *, training: bool) -> Model:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from outlast.calling import is_traced
 from outlast.errors import InputError
+from outlast.layers import is_traced
 
 # R² has no lower bound, and one overflowing output would otherwise swamp every mean and plot.
 WORST_R2 = -1.0

@@ -15,6 +15,7 @@ from outlast.campaigns.tensors import alike, memory_of, moved_to
 from outlast.campaigns.watching import Audit
 from outlast.copying import copied
 from outlast.errors import InputError
+from outlast.layers import is_stock
 
 _SMALL_BUFFER = 2**16  # Larger ones are weights or tables.
 
@@ -36,7 +37,8 @@ class Twin:
         self.state: dict[str, Any] = self.model.state_dict(keep_vars=True)
         self.memories = {name: memory_of(t) for name, t in self.state.items() if isinstance(t, Tensor)}
         self._criterion = subject.criterion
-        self._custom = [part for part in self.model.modules() if not _is_stock(part)]
+        # Stock layers keep no state in evaluation mode.
+        self._custom = [part for part in self.model.modules() if not is_stock(part)]
         self._namespaces = [(space, dict(space)) for space in _namespaces(self.model)] if self._custom else []
         self._scratch: list[Tensor] = []  # What the model may write to. Each call gets copies.
         self._may_draw = False
@@ -143,11 +145,6 @@ def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
     """The dictionaries in which a model's modules keep their attributes and tensors."""
     found = (space for part in model.modules() for space in (vars(part), part._parameters, part._buffers))
     return [space for space in found if isinstance(space, dict)]  # TorchScript's are not.
-
-
-def _is_stock(module: nn.Module) -> bool:
-    """Whether a module is one of PyTorch's own layers, which keep no state in evaluation mode."""
-    return type(module).__module__.startswith("torch.nn.modules.") and not calling.is_altered(module)
 
 
 def _point(tensors: list[Tensor], contents: list[Tensor]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from outlast.calling import main_output
 from outlast.cluster.judges import JUDGES
 from outlast.errors import InputError, listing, require_choice
+from outlast.layers import run
 
 
 class Cluster(nn.Module):
@@ -45,23 +46,23 @@ class Cluster(nn.Module):
 
     def member_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
         """Every member's answer, stacked along a new first axis."""
-        outputs = [main_output(member(*args, **kwargs)) for member in self.members]
+        is_lone = len(args) == 1 and not kwargs
+        outputs = [main_output(run(m, *args) if is_lone else m(*args, **kwargs)) for m in self.members]
         if len(outputs) == 1:
             return outputs[0][None]
-        if any(output.shape != outputs[0].shape for output in outputs[1:]):
-            shapes = listing(
-                f"member {place} gives {tuple(each.shape)}" for place, each in enumerate(outputs)
-            )
-            raise InputError(f"The members' outputs do not match: {shapes}.")
-        return torch.stack(outputs)
+        try:
+            return torch.stack(outputs)
+        except RuntimeError as error:
+            shapes = listing(f"member {k} gives {tuple(each.shape)}" for k, each in enumerate(outputs))
+            raise InputError(f"The members' outputs do not match: {shapes}. {error}") from error
 
     def verdict(self, outputs: Tensor, *, served: bool = False) -> Tensor:
         """The judge's answer to `member_outputs`. It learns only from outputs that are `served`."""
         if outputs.ndim <= 2:
             return self.verdict(outputs[..., None], served=served)[..., 0]
-        answer = self.judge.forward(outputs)
+        answer = (judge := self.judge).forward(outputs)
         if served:
-            self.judge.observe(outputs)
+            judge.observe(outputs)
         return answer
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:

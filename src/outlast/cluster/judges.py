@@ -31,7 +31,7 @@ class Mean(Judge):
     """The average."""
 
     def forward(self, outputs: Tensor) -> Tensor:
-        plain = outputs.mean(0) if len(outputs) > 1 else outputs[0]
+        plain = outputs.mean(0) if outputs.shape[0] > 1 else outputs[0]
         return plain if surely_finite(plain) else _average(outputs, outputs.new_ones(()))
 
 

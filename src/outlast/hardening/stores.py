@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast.calling import is_traced
 from outlast.errors import InputError
 from outlast.faults.components import CHECK_BITS
 from outlast.faults.words import within
 from outlast.hardening.cyclic import Code
 from outlast.hardening.screening import unsound
 from outlast.hardening.stepping import follow
+from outlast.layers import is_traced
 
 _NO_DECODER = (
     "ONNX cannot hold an error code's decoder, so the exported weights are unprotected, and any errors in "

@@ -13,6 +13,7 @@ from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import JUDGES
 from outlast.faults.records import Hits, Target, merged
+from outlast.layers import is_altered
 from outlast.products import stacked_linear
 
 
@@ -109,5 +110,5 @@ def _is_dense(member: nn.Module) -> bool:
         len(stacked) == len(list(member.parameters())) > 0
         and not stored
         and all(type(each) is nn.Parameter for each in stacked)
-        and not any(map(calling.is_altered, member.modules()))
+        and not any(map(is_altered, member.modules()))
     )

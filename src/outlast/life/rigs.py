@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from outlast import calling
+from outlast import calling, layers
 from outlast.calling import Inputs
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.feedback import member_outputs
@@ -68,7 +68,7 @@ class PlainRig(Rig):
         if design.strategy.feedback:
             self._healer = design.healer(self._cluster, self._for_all_runs(service.stream), service)
         self._damaged = cleanup.enter_context(Damage(self._cluster, targets))
-        is_altered = any(map(calling.is_altered, nn.ModuleList(design.members).modules()))
+        is_altered = any(map(layers.is_altered, nn.ModuleList(design.members).modules()))
         self._advance = scrubbing.advance if is_altered else Damage.advance
         self._reacts = self._healer is not None or design.strategy.judge == "weighted"
         self._ages = is_altered or any(target.hits.uses("decay") for target in targets)
