@@ -209,6 +209,38 @@ def test_faults_compose_as_a_plain_loop_does(size, last, events, pauses):
     assert model.weight.flatten().tolist() == clean
 
 
+@pytest.mark.parametrize("horizon", [0, 4])
+def test_flips_that_share_words_add_up_and_come_out_again_after_training(horizon):
+    model = nn.Linear(5, 4, bias=False)
+    clean = model.weight.detach().clone()
+    schedule = Wear(outlast.BitFlip(range(20)), when=Exactly(fraction=0.9)).sample(model, horizon)
+    expected, frame = clean.clone().view(torch.int32).view(-1), schedule.to_frame()
+    for index, bit in zip(frame["index"], frame["bit"], strict=True):
+        expected[index] ^= 1 << int(bit)
+    with damage(model, schedule) as damaged:
+        for time in range(5):
+            damaged.advance(time)
+        assert torch.equal(model.weight.view(torch.int32).view(-1), expected)
+        model.weight.data += 1
+    assert torch.equal(model.weight, clean)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_noise_on_every_weight_is_what_the_schedule_says_and_keeps_the_learning(transposed, dtype):
+    model = nn.Linear(60, 50, bias=False, dtype=dtype)
+    if transposed:
+        model.weight.data = model.weight.data.T.contiguous().T
+    clean = model.weight.detach().clone()
+    schedule = Wear("noise", when=Exactly(fraction=1)).sample(model)
+    steps = torch.tensor(schedule.to_frame().sort_values("index")["value"].to_numpy()).view(50, 60)
+    with damage(model, schedule), torch.no_grad():
+        assert torch.equal(model.weight, clean + (steps * clean.abs().max()).to(dtype))
+        model.weight[0] += 1
+    assert torch.equal(model.weight[1:], clean[1:])
+    assert torch.allclose(model.weight[0], clean[0] + 1)
+
+
 @pytest.mark.parametrize(
     ("dtype", "value", "bit", "expected"),
     [

@@ -221,3 +221,9 @@ def test_failing_half_of_a_tensor_takes_a_few_bytes_a_failure():
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 * 500_000
+
+
+def test_noise_is_normal_with_the_deviation_asked_for():
+    steps = Wear(outlast.Noise(0.3), when=Exactly(fraction=1)).sample(nn.Linear(200, 100)).to_frame()["value"]
+    assert stats.kstest(steps, stats.norm(0, 0.3).cdf).pvalue > 0.01
+    assert stats.kstest(steps, stats.norm(0, 0.33).cdf).pvalue < 0.01

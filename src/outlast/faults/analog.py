@@ -20,6 +20,15 @@ def is_analog(hits: Hits) -> NDArray[np.bool_]:
     return np.asarray(passes & ((gain != 1) | (offset != 0) | (decay != 0)) if passes.any() else passes)
 
 
+def has_analog(hits: Hits) -> bool:
+    """Whether any hit `is_analog`. Mostly the first one settles it."""
+    if not (hits.uses("gain") or hits.uses("offset") or hits.uses("decay")):
+        return False
+    if not (gain := hits.packed("gain")).ndim and not gain:
+        return False
+    return bool(is_analog(hits[:1]).any() or is_analog(hits).any())
+
+
 class Analog:
     """A write to such a weight counts as a step on the clean one underneath, and shows through the fault.
 
@@ -41,10 +50,11 @@ class Analog:
     def absorb(self, memory: Memory) -> None:
         """Credit what was written since `note` to the clean weights, and undo the fading."""
         found = self._read(memory)
-        if not self.drifts and torch.equal(as_words(found), as_words(self._shown)):
+        differ = handy(as_words(found)) != handy(as_words(self._shown))
+        if not (self.drifts or differ.any()):
             return
         learns = self._learns[: len(found)]
-        written = learns & (as_words(found) != as_words(self._shown))
+        written = learns & torch.as_tensor(differ)
         if written.any():
             gain = torch.as_tensor(at(self._marks.gain, self._marks.turns.latest(self._struck)))
             written &= gain != 0
@@ -83,7 +93,7 @@ class Analog:
         return torch.from_numpy(learns).to(self._shown.device)
 
     def _read(self, memory: Memory) -> Tensor:
-        return memory.numbers(memory.words[memory.places[self._marks.turns.first(self._struck)]])
+        return memory.numbers(memory.read(self._marks.turns.first(self._struck)))
 
     def _write(self, memory: Memory, values: Tensor) -> None:
         memory.words[memory.places[self._marks.turns.first(self._struck)]] = handy(as_words(values))

@@ -12,7 +12,8 @@ Rows: TypeAlias = slice | NDArray[Any] | list[int]
 class Columns:
     """Indexed like a structured array, but a column that holds one value throughout is stored as that value.
 
-    Tables share their columns, so replace a column and never write into it.
+    Single-precision numbers are not widened. Tables share their columns, so replace a column and never write
+    into it.
     """
 
     blank: ClassVar[Mapping[str, NDArray[Any]]]  # What each column holds until it is set.
@@ -37,7 +38,9 @@ class Columns:
         return values if values.ndim else np.ndarray(self._size, values.dtype, values, strides=0)
 
     def __setitem__(self, name: str, values: ArrayLike) -> None:
-        column = np.asarray(values, self.blank[name].dtype)
+        dtype = self.blank[name].dtype
+        is_narrow = dtype == np.float64 and isinstance(values, np.ndarray) and values.dtype == np.float32
+        column = np.asarray(values, None if is_narrow else dtype)
         if column.strides == (0,) and len(column):
             column = column[0, ...]
         self._given[name] = np.ascontiguousarray(column) if column.ndim else _frozen(column)
@@ -48,7 +51,10 @@ class Columns:
 
     def uses(self, name: str) -> bool:
         """Whether a column is other than blank in any row."""
-        return name in self._given and bool(np.count_nonzero(self._given[name] != self.blank[name]))
+        if (values := self._given.get(name)) is None or not values.size:
+            return False
+        blank = self.blank[name].item()
+        return bool(values.item(0) != blank or (values.ndim and np.count_nonzero(values != blank)))
 
     def take(self, rows: Rows) -> Self:
         """Some rows."""
@@ -63,7 +69,7 @@ class Columns:
     def put(self, rows: NDArray[np.intp], other: Self) -> None:
         """Copy into some rows the columns that `other` has set."""
         for name, values in other._given.items():
-            column = self[name].copy()
+            column = self[name].astype(self.blank[name].dtype)
             column[rows] = values
             self._given[name] = column
 

@@ -49,7 +49,9 @@ class Damage:
     def __init__(self, model: nn.Module, targets: Sequence[Target], state: State | None = None) -> None:
         state = state or model.state_dict(keep_vars=True)
         self.model, self.time = model, 0.0
-        self._weights = [WeightFaults(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"]
+        self._weights = [
+            WeightFaults.of(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"
+        ]
         self._outputs = [OutputFaults(model, t) for t in targets if t.site != "weight"]
         self._all: list[WeightFaults | OutputFaults] = [*self._weights, *self._outputs]
         self._keepers = list(_keepers(self._weights, state))

@@ -23,11 +23,14 @@ class Marks:
     each is a plain number where it is the same for every hit.
     """
 
-    def __init__(self, hits: Hits, stored: Tensor) -> None:
-        self.index = hits["index"]
+    def __init__(self, hits: Hits, stored: Tensor, *, take_turns: bool) -> None:
+        self.index = index = hits["index"]
+        ascends = take_turns and not np.count_nonzero(index[1:] <= index[:-1])
+        self.are_everywhere = ascends and len(index) == stored.numel()  # And in order.
         keep, toggle, gain = *_bitwise(hits, stored), hits.packed("gain")
         self.holds = bool(np.count_nonzero(keep != -1))
-        self.turns = Repeats(self.index) if _has_repeats(self.index, stored.numel()) else Turns()
+        repeat = take_turns and not ascends and _has_repeats(index, stored.numel())
+        self.turns = Repeats(index) if repeat else Turns()
         if isinstance(self.turns, Repeats) and (self.holds or hits.uses("gain")):
             keep, toggle, gain = _compounded(self.turns, len(hits), keep, toggle, gain)
         wide = np.float64 if stored.dtype == torch.float64 else np.float32
@@ -43,7 +46,7 @@ def at(marks: Any, rows: Rows) -> Any:
 def _bitwise(hits: Hits, stored: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each hit's own `keep` and `toggle`. A hit that scales or shifts a number leaves its bits to others."""
     words, hold, whole = f"i{stored.element_size()}", hits.packed("hold"), hits.packed("gain") == 0
-    keep, toggle = np.where(whole, np.zeros((), words), (~hold).astype(words)), hits.packed("flip")
+    keep, toggle = np.asarray((~hold).astype(words) * ~whole), hits.packed("flip")
     if hits.uses("offset") and whole.any():
         values = stored_as(torch.tensor(hits.packed("offset")), stored.dtype)
         toggle = toggle ^ as_words(values).numpy() * whole
@@ -64,8 +67,6 @@ def _compounded(repeats: Repeats, count: int, *own: NDArray[Any]) -> tuple[NDArr
 
 
 def _has_repeats(index: NDArray[np.int64], size: int) -> bool:
-    if not np.count_nonzero(index[1:] <= index[:-1]):
-        return False
     if size > max(SMALL, len(index) / CROWDED):
         return not np.diff(np.sort(index)).all()
     seen = np.zeros(size, bool)

@@ -76,7 +76,7 @@ class Schedule:
 
     def times(self) -> NDArray[np.float64]:
         """When the failures come, in order."""
-        return np.sort(self._table["time"])
+        return np.sort(self._table["time"], kind="stable")  # It merges the runs that are in order.
 
     def targets(self) -> list[Target]:
         """The failures as arithmetic, tensor by tensor."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outlast.errors import InputError
-from outlast.faults.analog import Analog, is_analog
+from outlast.faults.analog import Analog, has_analog
 from outlast.faults.columns import Rows
 from outlast.faults.lasting import Lasting
 from outlast.faults.marks import Marks, at
@@ -20,6 +20,13 @@ class WeightFaults:
     """Applies a tensor's hits as they fall due, holds the permanent ones, and takes them all back."""
 
     _lasting: Lasting | None
+    _take_turns = True  # Hits on one word must strike one after another.
+
+    @staticmethod
+    def of(name: str, tensor: Tensor, hits: Hits) -> "WeightFaults":
+        """The fastest kind for these hits."""
+        only_flips = hits.uses("flip") and not any(map(hits.uses, ("gain", "offset", "hold", "decay")))
+        return (_Flips if only_flips and tensor.is_cpu else WeightFaults)(name, tensor, hits)
 
     def __init__(self, name: str, tensor: Tensor, hits: Hits) -> None:
         self.name, self.tensor, self.hits = name, tensor, hits
@@ -27,9 +34,9 @@ class WeightFaults:
         self.changes_gradient = hits.uses("gain")
         self._now, self._times = 0.0, hits.packed("time")
         self._is_versioned = not tensor.is_inference()
-        self._look_at(stored := self._stored())
-        self._marks = Marks(hits, stored)
-        self._analog = Analog(hits, self._marks, stored) if np.count_nonzero(is_analog(hits)) else None
+        self._marks = Marks(hits, stored := self._stored(), take_turns=self._take_turns)
+        self._look_at(stored)
+        self._analog = Analog(hits, self._marks, stored) if has_analog(hits) else None
         self._before = self._memory.blank(len(hits))  # The word that each hit met.
 
     @property
@@ -80,10 +87,11 @@ class WeightFaults:
 
     def restore(self) -> None:
         """Give every failed element its clean value back."""
-        if not self.struck:
-            return
-        first = self._marks.turns.first(self.struck)
-        clean, is_converted = self._before[first], self._is_converted()
+        if self.struck:
+            self._undo(self._marks.turns.first(self.struck))
+
+    def _undo(self, rows: Rows) -> None:
+        clean, is_converted = self._before[rows], self._is_converted()
         if not is_converted:
             self._follow()
         if self._analog is not None:
@@ -91,10 +99,10 @@ class WeightFaults:
             self._analog.credit(self._memory.numbers(clean))
         if is_converted:
             stored = self._stored()
-            index = torch.tensor(self.hits["index"][first], device=stored.device)
+            index = torch.tensor(self.hits["index"][rows], device=stored.device)
             stored.put_(index, self._memory.numbers(clean).to(stored))
         else:
-            self._memory.words[self._memory.places[first]] = clean
+            self._memory.words[self._memory.places[rows]] = clean
 
     def _strike_until(self, due: int) -> None:
         words, places = self._memory.words, self._memory.places
@@ -114,7 +122,9 @@ class WeightFaults:
         words = self._before[rows]
         if self._analog is not None:
             words = handy(as_words(moved(self._memory.numbers(words), self.hits[rows])))
-        return words & keep ^ toggle
+        if not (isinstance(keep, int) and keep == -1):
+            words = words & keep
+        return words if isinstance(toggle, int) and not toggle else words ^ toggle
 
     def _hold(self) -> None:
         if self.struck and self._marks.holds:
@@ -140,7 +150,8 @@ class WeightFaults:
             self._look_at(self._stored())
 
     def _look_at(self, stored: Tensor) -> None:
-        self._address, self._memory = stored.data_ptr(), Memory(stored, self.hits["index"])
+        index = None if self._marks.are_everywhere else self._marks.index
+        self._address, self._memory = stored.data_ptr(), Memory(stored, index)
         self._lasting = None
 
     def _where(self) -> int:
@@ -156,3 +167,25 @@ class WeightFaults:
         stored = storage(self.tensor)
         assert stored is not None
         return stored
+
+
+class _Flips(WeightFaults):
+    """Bit flips alone. Their order does not matter, so finding those that share a word can be spared."""
+
+    _take_turns = False
+
+    def __init__(self, name: str, tensor: Tensor, hits: Hits) -> None:
+        super().__init__(name, tensor, hits)
+        self._volleys: list[slice] = []
+
+    def restore(self) -> None:
+        for rows in reversed(self._volleys):
+            self._undo(rows)
+
+    def _strike_until(self, due: int) -> None:
+        rows = slice(self.struck, due)
+        words, places = self._memory.words, self._memory.places[rows]
+        self._before[rows] = words[places]
+        self._volleys.append(rows)
+        self.struck = due
+        np.bitwise_xor.at(np.asarray(words), np.asarray(places), np.asarray(at(self._marks.toggle, rows)))

@@ -67,7 +67,7 @@ def stored_as(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def column(hits: Hits, field: str, like: Tensor) -> Tensor:
     """One field of the hits, ready to broadcast, in the type and on the device of `like`."""
-    return torch.tensor(hits.packed(field)).to(like)
+    return torch.from_numpy(np.require(hits.packed(field), requirements=["C", "W"])).to(like)
 
 
 def moved(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
@@ -82,9 +82,11 @@ def moved(values: Tensor, hits: Hits, peaks: Tensor | None = None) -> Tensor:
     if peaks is not None:
         offset = offset + column(hits, "peaks", wide) * peaks
     # Selected, not multiplied: 0 × inf must be 0, and an untouched -0.0 or NaN must keep its bits.
-    changed = gain * wide + offset
+    changed = (gain * wide if hits.uses("gain") else wide) + offset
     if not hits.packed("gain").all():
         changed = torch.where(gain == 0, offset, changed)
+    if peaks is None and not np.count_nonzero(hits.packed("offset") == 0):
+        return stored_as(changed, values.dtype)
     return torch.where((gain == 1) & (offset == 0), values, stored_as(changed, values.dtype))
 
 
