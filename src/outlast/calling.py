@@ -67,9 +67,9 @@ def batches(inputs: Inputs, size: int | None = None) -> Iterator[Inputs]:
     """Consecutive batches of at most `size` rows: by default, few enough to stay in the cache."""
     if size is None:
         # A whole number is likely a token, which stands for a few hundred activations.
-        numbers = sum(each[:1].numel() * (1 if each.is_floating_point() else 64) for each in tensors(inputs))
+        numbers = sum(each[:1].numel() * (1 if each.is_floating_point() else 96) for each in tensors(inputs))
         fitting = 2**16 // max(numbers, 1)
-        size = min(max(fitting, min(4 * fitting, 64), 8), 1024)  # Under 64 rows, calls cost more than misses.
+        size = min(max(fitting, min(6 * fitting, 128), 8), 1024)  # On fewer, calls cost more than misses.
         size = evened(size, count(inputs))
     return (take(inputs, slice(start, start + size)) for start in range(0, count(inputs), size))
 

@@ -227,3 +227,16 @@ def test_noise_is_normal_with_the_deviation_asked_for():
     steps = Wear(outlast.Noise(0.3), when=Exactly(fraction=1)).sample(nn.Linear(200, 100)).to_frame()["value"]
     assert stats.kstest(steps, stats.norm(0, 0.3).cdf).pvalue > 0.01
     assert stats.kstest(steps, stats.norm(0, 0.33).cdf).pvalue < 0.01
+
+
+@pytest.mark.parametrize(("fault", "width"), [("dead", 1), ("bitflip", 32)])
+def test_stages_hold_exact_counts_and_any_component_is_as_likely_in_each(fault, width):
+    model, wear = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4)), Wear(fault)
+    counts, seen = [0, 2 * width, 2 * width, 9 * width], np.zeros((4, 18), int)
+    for seed in range(300):
+        failures = wear.draw_in_stages(wear.groups(model), counts, seed).failures
+        words = failures["index"] + 6 * failures["tensor"]
+        assert [int((failures["time"] <= stage).sum()) for stage in range(4)] == counts
+        assert len(set(zip(words, failures["bit"], strict=True))) == counts[-1]
+        np.add.at(seen, (failures["time"].astype(int), words), 1)
+    assert (stats.chisquare(seen[[1, 3]], axis=1).pvalue > 0.01).all()

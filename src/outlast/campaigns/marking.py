@@ -1,6 +1,8 @@
 """Scoring a model on all its inputs, a batch at a time, for a sweep."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -23,45 +25,46 @@ class Marker:
     """
 
     def __init__(self, twin: Twin, subject: Subject) -> None:
-        self._twin, self._criterion = twin, subject.criterion
+        self._twin, self._criterion, labels = twin, subject.criterion, subject.labels
         self._fast_products = fast_products(twin.model)
-        self._arranged = fastest_layout(twin.model, subject.inputs)
+        subject = replace(subject, inputs=fastest_layout(twin.model, subject.inputs)(subject.inputs))
         rows, size = np.arange(len(subject)), calling.count(next(calling.batches(subject.inputs)))
         self._batches = [subject.take(rows[part]) for part in slices(len(rows), size)]
+        self._references: list[Tensor] = []
         self._scorer: Scorer | None = None
         self._answers = len(subject)
-        labels = subject.labels
+        first = next(rest := self._outputs())
+        healthy: Iterable[Tensor] = chain([first], rest)
         if labels is not None and self._criterion.picks_highest:
-            _, outputs = next(self._outputs())
-            has_one_output_each = outputs.is_floating_point() and outputs[0].numel() == labels[0].numel()
+            has_one_output_each = first.is_floating_point() and first[0].numel() == labels[0].numel()
             if labels.is_floating_point() or has_one_output_each:
-                self._scorer = Scorer(labels, self._all_outputs())
+                healthy = list(healthy)
+                self._scorer = Scorer(labels, torch.cat(healthy))
             self._answers = int((labels != UNLABELLED).sum())
-        if self._scorer:
-            self.name = self._scorer.name
-        else:
-            self.name = "agreement" if labels is None else "accuracy"
-            self._references = [batch.reference(outputs) for batch, outputs in self._outputs()]
+        self.name = self._scorer.name if self._scorer else "agreement" if labels is None else "accuracy"
         self.lowest = WORST_R2 if self.name == "R²" else 0.0
+        self.healthy = self._score(healthy)
 
     def score(self) -> float:
         """The twin's score now."""
+        return self._score(self._outputs())
+
+    def _score(self, by_batch: Iterable[Tensor]) -> float:
         if self._scorer:
-            return float(self._scorer(self._all_outputs()))
+            return float(self._scorer(torch.cat(list(by_batch))))
         right = 0
-        for (batch, outputs), reference in zip(self._outputs(), self._references, strict=True):
+        for place, (batch, outputs) in enumerate(zip(self._batches, by_batch, strict=True)):
+            if place == len(self._references):  # The first outputs are the healthy ones.
+                self._references.append(batch.reference(outputs))
             if batch.labels is None:
-                right += len(batch) - int((batch.flags(outputs, reference) & CHANGED).count_nonzero())
+                changed = batch.flags(outputs, self._references[place]) & CHANGED
+                right += len(batch) - int(changed.count_nonzero())
             else:
                 right += self._criterion.count_right(outputs, batch.labels)
         return right / self._answers
 
-    def _outputs(self) -> Iterator[tuple[Subject, Tensor]]:
+    def _outputs(self) -> Iterator[Tensor]:
         for batch in self._batches:
-            inputs = self._arranged(calling.each(torch.clone, batch.inputs))
             with self._fast_products:
-                outputs = self._twin.answer(inputs)
-            yield batch, outputs
-
-    def _all_outputs(self) -> Tensor:
-        return torch.cat([outputs for _, outputs in self._outputs()])
+                outputs = self._twin.answer(calling.each(torch.clone, batch.inputs))
+            yield outputs

@@ -1,7 +1,7 @@
 """A model's score as more and more of it fails at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from outlast.errors import require_between, require_count
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
 from outlast.faults.targets import locate
-from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.stats.rates import Floats
@@ -123,7 +122,7 @@ class _Device:
         self._twin.set_apart()
         self._groups = self._wear.groups(self._twin.model)
         self.marker = Marker(self._twin, subject)
-        self.healthy = self.marker.score()
+        self.healthy = self.marker.healthy
 
     @evaluating()
     def run(self, run: _Run) -> Arrays:
@@ -132,12 +131,12 @@ class _Device:
         rng = np.random.default_rng([run.seed, run.number])
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
         counts = np.floor(run.expected + rng.random()).astype(int).tolist()
-        schedule = replace(self._wear, when=Exactly(counts[-1])).draw(self._groups, 1, rng)
-        targets = locate(model, schedule, state)
+        targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), state)
         require_timeless(targets)
-        times, scores = schedule.times(), {0: self.healthy}
+        scores = {0: self.healthy}
         with Damage(model, targets, state) as damaged:
-            for count in sorted(set(counts) - {0}):
-                damaged.advance(times[count - 1])
-                scores[count] = self.marker.score()
+            for stage, count in enumerate(counts):
+                if count not in scores:
+                    damaged.advance(stage)
+                    scores[count] = self.marker.score()
         return {"scores": np.array([scores[count] for count in counts])}

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
@@ -98,27 +99,58 @@ class Wear:
         """`sample`, for a loop that has looked the groups up once."""
         require_between("horizon", horizon, 0)
         rng = np.random.default_rng(seed)
+        times = self._timing().times(sum(map(self._components_in, groups)), horizon, rng)
+        index, spans = self._choose(groups, len(times), rng)
+        for span in spans if horizon else ():
+            rng.shuffle(index[span])
+            times[span].sort()
+        return self._schedule(groups, spans, index, times if horizon else None, rng)
+
+    def draw_in_stages(self, groups: Sequence[Group], counts: Sequence[int], seed: Seed) -> Schedule:
+        """A sample in which `counts[k]` components have failed by time k, whatever `when` says."""
+        rng = np.random.default_rng(seed)
+        index, spans = self._choose(groups, counts[-1], rng)
+        rng.shuffle(stages := np.arange(len(counts)).repeat(np.diff(counts, prepend=0)))
+        stages = stages.astype(np.min_scalar_type(len(counts)))  # Short keys sort by radix.
+        for span in spans:
+            order = stages[span].argsort(kind="stable")
+            index[span], stages[span] = index[span][order], stages[span][order]
+        return self._schedule(groups, spans, index, stages, rng)
+
+    def _choose(
+        self, groups: Sequence[Group], count: int, rng: np.random.Generator
+    ) -> tuple[NDArray[np.int64], list[slice]]:
+        """Some components, each numbered within its group, and where each group's stand among them."""
         starts = list(accumulate(map(self._components_in, groups), initial=0))
-        times = self._timing().times(starts[-1], horizon, rng)
-        index = subset(starts[-1], len(times), rng)
+        index = subset(starts[-1], count, rng)
         spans = [slice(*ends) for ends in pairwise(index.searchsorted(starts).tolist())]
-        bits = np.empty(len(index), np.int8)
-        for group, start, span in zip(groups, starts, spans, strict=False):
+        for span, start in zip(spans[1:], starts[1:], strict=False):
             index[span] -= start
-            if horizon:
-                rng.shuffle(index[span])
-                times[span].sort()
+        return index, spans
+
+    def _schedule(
+        self,
+        groups: Sequence[Group],
+        spans: Sequence[slice],
+        index: NDArray[np.int64],
+        times: NDArray[Any] | None,
+        rng: np.random.Generator,
+    ) -> Schedule:
+        """The failures of some chosen components, which in each span are in time order."""
+        bits = np.empty(len(index), np.int8)
+        for group, span in zip(groups, spans, strict=True):
             if positions := self.positions(group):
-                index[span], places = np.divmod(index[span], len(positions))
-                bits[span] = np.array(positions)[places]
+                words = index[span] // len(positions)  # Several times as fast as `divmod`.
+                bits[span] = np.array(positions, np.int8)[index[span] - words * len(positions)]
+                index[span] = words
 
         columns = FailureColumns(len(index))
         self.fault.draw(columns, rng)
-        columns["index"], columns["time"] = index, times if horizon else 0
+        columns["index"], columns["time"] = index, 0 if times is None else times
         if self.fault.positions(64) is not None:
             columns["bit"] = bits
         sections = [Section(group.site, group.name, span) for group, span in zip(groups, spans, strict=True)]
-        return Grouped(columns, sections, None if horizon else int(rng.random() * 2**53))
+        return Grouped(columns, sections, int(rng.random() * 2**53) if times is None else None)
 
     def _timing(self) -> Timing:
         if self.when is None:
