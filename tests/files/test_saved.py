@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from outlast import BitFlip, Exactly, InputError, Wear
 from outlast.calling import main_output, seeded
 from outlast.cluster.cluster import Cluster
 from outlast.files.data import load_data
-from outlast.files.dataset import Schema
+from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.saved import load, save
 from outlast.files.scaling import scaled
 from outlast.hardening.description import describe
@@ -218,3 +219,13 @@ def test_code_that_holds_on_to_its_layers_gets_the_saved_weights(build, tmp_path
     save(model, tmp_path / "model.safetensors")
     assert torch.equal(load(tmp_path / "model.safetensors", like=like)(x), model(x))
     assert torch.equal(like(x), own)
+
+
+@pytest.mark.parametrize("schema", [Schema(target="flow"), Schema(target="state", classes=("ok", "worn"))])
+def test_data_that_names_less_does_not_make_a_model_forget(tmp_path, schema):
+    model, schema = nn.Linear(2, 2), replace(schema, columns=(Column("a"), Column("b")))
+    schema.attach(model)
+    (tmp_path / "unlabelled.csv").write_text("b,a\n1.5,2\n3,4\n")
+    for data in load_data(tmp_path / "unlabelled.csv", model=model), Dataset(torch.ones(2, 2)):
+        save(model, tmp_path / "model.safetensors", data)
+        assert Schema.of(load(tmp_path)) == schema

@@ -11,7 +11,7 @@ from torch import nn
 
 from outlast.errors import InputError
 from outlast.files.architecture import Reader, Writer
-from outlast.files.dataset import Dataset
+from outlast.files.dataset import Dataset, Schema
 from outlast.hardening.description import attach, describe
 from outlast.jobs.atomic import replacing
 
@@ -25,7 +25,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = 
         raise InputError(f"Expected a torch.nn.Module to save; got {type(model).__name__}.")
     if data is not None:
         model = copy.copy(model)
-        data.schema.attach(model)
+        _names(model, data).attach(model)
     writer = Writer(model)
     header = json.dumps({"version": VERSION, "model": writer.describe(), "protections": describe(model)})
     with replacing(Path(path)) as scratch:
@@ -33,6 +33,13 @@ def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = 
             save_file(writer.tensors, scratch, {"outlast": header})
         except SafetensorError as error:
             raise OSError(str(error)) from error
+
+
+def _names(model: nn.Module, data: Dataset) -> Schema:
+    """The data's names and, where it has none, those that the model remembers."""
+    given, known = data.schema, Schema.of(model) or Schema()
+    classes = given.classes if data.task == "regression" else given.classes or known.classes
+    return Schema(given.columns or known.columns, given.target or known.target, classes)
 
 
 def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Module:
