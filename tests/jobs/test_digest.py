@@ -1,5 +1,7 @@
 import copy
 import itertools
+import re
+import sys
 import threading
 import types
 
@@ -93,3 +95,72 @@ def test_what_decides_no_result_is_left_out():
     assert digest(model()) == digest(model())
     assert digest(records(0)) == digest(records(255))
     assert digest(torch.eye(3)[:2].T) == digest(torch.eye(3)[:2].T.contiguous())
+
+
+PLACES = {
+    "class tensor": "class Net(nn.Module): STD = torch.tensor([@])",
+    "class list": "class Net(nn.Module): SIZES = [1, @]",
+    "class mapping": "class Net(nn.Module): GAINS = {'a': np.array([@])}",
+    "private constant": "class Net(nn.Module): __GAIN = [@]",
+    "inner class": "class Net(nn.Module):\n class Settings: gain = @",
+    "base class": "class Base: GAINS = [@]\nclass Net(Base, nn.Module): pass",
+    "enum": "class Mode(enum.Enum): A = @\nclass Net(nn.Module): mode = Mode.A",
+    "dataclass": "@dataclasses.dataclass\nclass Set: gain: int = @\nclass Net(nn.Module): settings = Set()",
+    "partial": "class Net(nn.Module): act = functools.partial(torch.add, other=@)",
+    "cached property": "class Net(nn.Module): gain = functools.cached_property(lambda self: @)",
+    "global": "STD = torch.tensor([@])\nclass Net(nn.Module): forward = lambda self, x: x / STD",
+    "global by name": "STD = @\nclass Net(nn.Module): forward = lambda self, x: x / globals()['STD']",
+    "cached": "gain = functools.cache(lambda: @)\nclass Net(nn.Module): forward = lambda self: gain()",
+    "closure": "class Net(nn.Module): forward = (lambda gains: lambda self: gains)([@])",
+    "default": "class Net(nn.Module): forward = lambda self, gain=torch.tensor(@): gain",
+    "keyword default": "class Net(nn.Module): forward = lambda self, *, gain=[@]: gain",
+    "decorated": "class Net(nn.Module): forward = torch.no_grad()(lambda self: @)",
+    "borrowed name": "class Net(nn.Module): forward = functools.wraps(nn.Linear.forward)(lambda self: @)",
+    "function attribute": "def f(): return f.gain\nf.gain = @\nclass Net(nn.Module): forward = f",
+    "bound method": "class Net(nn.Module): forward = types.MethodType(lambda self: @, 0)",
+    "own mapping": "class Set(dict): gain = @\nclass Net(nn.Module): settings = Set()",
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_value_counts_wherever_the_code_keeps_it(place):
+    def key(value):
+        scope = {"__name__": __name__}
+        exec("import dataclasses, enum, functools, types, numpy as np, torch; from torch import nn", scope)
+        exec(re.sub(r"@(?!data)", value, PLACES[place]), scope)
+        before = digest(model := scope["Net"]())
+        assert digest(copy.deepcopy(model)) == before
+        return before
+
+    assert key("2") == key("2") != key("3")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def forward():\n from settings import GAIN\n return GAIN",
+        "import settings\ndef forward(name, settings=settings): return getattr(settings, name)",
+    ],
+)
+def test_a_module_counts_however_the_code_reaches_it(source, tmp_path, monkeypatch):
+    def key(text):
+        settings, scope = types.ModuleType("settings"), {"__name__": "notebook"}
+        settings.__file__ = str(tmp_path / "settings.py")
+        (tmp_path / "settings.py").write_text(text)
+        monkeypatch.setitem(sys.modules, "settings", settings)
+        exec(text, vars(settings))
+        exec(source, scope)
+        return digest(scope["forward"])
+
+    assert key("GAIN = 2") == key("GAIN = 2") != key("GAIN = 3")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_counts_by_its_weights_and_code():
+    model = torch.jit.script(nn.Linear(2, 2))
+    before = digest(model)
+    assert digest(model) == before
+    model.weight.data += 1
+    assert digest(model) != before
+    twice, thrice = (torch.jit.CompilationUnit(f"def f(x):\n return x * {n}\n").f for n in (2, 3))
+    assert digest(twice) != digest(thrice)

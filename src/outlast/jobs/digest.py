@@ -3,12 +3,14 @@
 Pickles will not do: they hold memory addresses and the order of sets, and leave out a model's code.
 """
 
+import dis
 import hashlib
+import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 _PLAIN = (type(None), bool, int, float, complex, str, range, slice, np.dtype, torch.dtype, PurePath)
+_METHODS = (FunctionType, staticmethod, classmethod, property)
 
 
 def digest(*values: object) -> str:
@@ -69,20 +72,32 @@ def _parts(value: Any) -> Any:
             return _tensor_parts(value)
         case np.ndarray():  # The padding between the fields of a record holds anything.
             return [(name, value[name]) for name in value.dtype.names or ()] or value.tolist()
+        case torch.jit.ScriptModule() | torch.jit.ScriptFunction():
+            compiled: Any = getattr(value, "_c", value)
+            return compiled.save_to_buffer()
         case nn.Module():
             return type(value), {name: _without_handles(name, part) for name, part in vars(value).items()}
-        case Mapping():
+        case Mapping() if _release(type(value).__module__):
             return list(value.items())
+        case Mapping():
+            return list(value.items()), type(value), getattr(value, "__dict__", None)
+        case MethodType():
+            return value.__func__, value.__self__
         case (
             type() | FunctionType() | CodeType() | ModuleType() | staticmethod() | classmethod() | property()
         ):
             return _code_parts(value)
+    return _pickled_parts(value)
+
+
+def _pickled_parts(value: Any) -> Any:
     try:
         reduced = value.__reduce_ex__(4)
-    except TypeError:  # A lock or an open file, which decides no result.
-        return type(value)
-    if isinstance(reduced, str):
-        return reduced
+    except (TypeError, ValueError, RuntimeError, pickle.PickleError):
+        # A library's lock or open file decides no result.
+        return type(value), None if _release(type(value).__module__) else getattr(value, "__dict__", None)
+    if isinstance(reduced, str):  # Only a name, as for a function behind a cache.
+        return (reduced, value.__wrapped__) if hasattr(value, "__wrapped__") else reduced
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
@@ -102,46 +117,76 @@ def _tensor_parts(tensor: Any) -> Any:
 
 def _code_parts(value: Any) -> Any:
     if isinstance(value, ModuleType):
-        return value.__name__
+        # Whoever holds a module may read any of it.
+        return value.__name__, None if _release(value.__name__) else _source(value)
     if isinstance(value, staticmethod | classmethod):
         return value.__func__
     if isinstance(value, property):
-        return value.fget
+        return value.fget, value.fset
     if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    release = _release(value.__module__)
+        return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
     if isinstance(value, type):
         own = {name: part for name, part in vars(value).items() if _is_behaviour(name, part)}
-        return value.__qualname__, release or (own, value.__bases__)
-    closure = [cell.cell_contents for cell in value.__closure__ or ()]
-    if release:
+        return value.__qualname__, _release(value.__module__) or (own, value.__bases__, type(value))
+    closure = [_held(cell) for cell in value.__closure__ or ()]
+    # A wrapper borrows the `__module__` of what it wraps.
+    if release := _release(value.__globals__.get("__name__")):
         return value.__qualname__, release, closure
-    return value.__code__, value.__defaults__, value.__kwdefaults__, closure, _globals_used(value)
+    defaults = value.__defaults__, value.__kwdefaults__
+    return value.__code__, defaults, closure, vars(value), _globals_used(value, closure)
 
 
-def _globals_used(function: FunctionType) -> list[tuple[str, Any]]:
-    """What a function's names stand for in its own module, and in the user's modules that it names."""
-    names, scopes, used = _names(function.__code__), [function.__globals__], []
+def _source(module: ModuleType) -> bytes | None:
+    path = Path(vars(module).get("__file__") or "")
+    return path.read_bytes() if path.is_file() else None
+
+
+def _held(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # A variable that was never set.
+        return None
+
+
+def _globals_used(function: FunctionType, closure: list[Any]) -> list[tuple[str, Any]]:
+    """What a function's names stand for in its own module, and in the user's modules that it reaches."""
+    codes, scopes = _codes(function.__code__), [function.__globals__]
+    names = [name for code in codes for name in code.co_names]
+    if {"getattr", "globals", "vars"}.intersection(names):  # These take names as text.
+        names += [text for code in codes for text in code.co_consts if isinstance(text, str)]
+    reached = *closure, *_imported(codes, scopes[0].get("__package__"))
+    used = [("", value) for value in reached if _is_users_module(value)]
+    scopes += [vars(module) for _, module in used]
     for scope in scopes:
         found = [(name, scope[name]) for name in names if name in scope]
         used += found
         for _, value in found:
-            is_users = isinstance(value, ModuleType) and not _release(value.__name__)
-            if is_users and not any(vars(value) is known for known in scopes):
+            if _is_users_module(value) and not any(vars(value) is known for known in scopes):
                 scopes.append(vars(value))
     return used
 
 
+def _imported(codes: list[CodeType], package: str | None) -> Iterator[ModuleType | None]:
+    """The modules that `import` statements in a function may stand for."""
+    for step in (step for code in codes for step in dis.get_instructions(code)):
+        if step.opname == "IMPORT_NAME":
+            parents = (package or "").split(".")
+            for depth in range(len(parents) + 1):  # It may be relative.
+                yield sys.modules.get(".".join(filter(None, [*parents[:depth], step.argval])))
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and not _release(value.__name__)
+
+
 def _is_behaviour(name: str, attribute: object) -> bool:
-    is_constant = isinstance(attribute, (*_PLAIN, tuple)) and not name.startswith("__")
-    return is_constant or isinstance(attribute, FunctionType | staticmethod | classmethod | property)
+    """Python's own entries in a class are left out: some hold line numbers, and some appear on first use."""
+    return not name.startswith("__") or isinstance(attribute, _METHODS)
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [
-        name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)
-    ]
-    return [*code.co_names, *inner]
+def _codes(code: CodeType) -> list[CodeType]:
+    """A function's code, and that of the functions inside it."""
+    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _codes(each))]
 
 
 @cache
