@@ -6,6 +6,8 @@ import pytest
 
 import outlast
 from outlast.cli.app import main
+from outlast.cluster.judges import JUDGES
+from outlast.files.models import load_model
 
 
 @pytest.fixture
@@ -54,3 +56,31 @@ def test_bad_input_is_one_line_with_no_traceback(run, words, message):
     assert code != 0
     assert not out
     assert message in err.splitlines()[-1]
+
+
+NETWORK = """
+import torch, outlast
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        x, y = outlast.load_data("iris").pair
+        means = torch.stack([x[y == kind].mean(0) for kind in range(3)])
+        self.weight.data, self.bias.data = means, -means.square().sum(1) / 2
+class WithState(Net):
+    get_extra_state = lambda self: "calibrated"
+"""
+
+
+def test_a_cluster_of_the_users_model_is_exported(run, tmp_path):
+    (tmp_path / "net.py").write_text(NETWORK)
+    words = ["iris", "--runs", "2", "--horizon", "640", "--fraction", "0.5", "--workers", "1", "--strategies"]
+    assert run(*words, "tmr", "--model", "net.py:Net", "--out", "three")[0] == 0
+    own, cluster = load_model("net.py:Net"), load_model("net.py:Net", "three/model.safetensors")
+    assert (cluster.size, type(cluster.judge)) == (3, JUDGES["median"])
+    assert all(member.weight.equal(own.weight) for member in cluster.members)
+
+    assert run(*words, "single", "--model", "net.py:Net", "--out", "one")[0] == 0
+    assert not (tmp_path / "one" / "model.safetensors").exists()
+    code, _, err = run(*words, "tmr", "--model", "net.py:WithState")
+    assert code == 0
+    assert "range(3)], judge='median')" in " ".join(err.split())

@@ -1,12 +1,18 @@
 """`outlast lifetime`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outlast.cli.options import Failures, Running, Subject, command, split_list
 from outlast.cli.run import Run
+from outlast.cli.terminal import tell
 from outlast.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from outlast.life.result import Lifetime
 
 _STRATEGIES = (
     "With commas between: single, tmr, vote, paper, heal, teacher; heal-3 for three members; "
@@ -60,6 +66,24 @@ def lifetime(
         drop=drop,
         jobs=run.jobs,
     )
-    choice = life.recommended
-    is_new = choice and (module is None or life[choice].strategy.hardening)
-    run.present(life, life.model(choice) if choice and is_new else None)
+    run.present(life, _export(life, module))
+
+
+def _export(life: "Lifetime", given: "nn.Module | None") -> "nn.Module | None":
+    """The recommended design, unless that is just the model that was given."""
+    from outlast.files.architecture import unsavable
+
+    if (choice := life.recommended) is None:
+        return None
+    lives = life[choice]
+    if given is None or lives.strategy.hardening:
+        return life.model(choice)
+    if lives.members == 1:
+        return None
+    if not unsavable(given):
+        return life.model(choice)
+    tell(
+        f"Packed or sparse weights cannot be saved. Build {choice} as outlast.Cluster([copy.deepcopy(model) "
+        f"for _ in range({lives.members})], judge={lives.strategy.judge!r}).eval()."
+    )
+    return None

@@ -34,6 +34,13 @@ class _OpaqueError(Exception):
     """A value that JSON cannot describe."""
 
 
+def unsavable(model: nn.Module) -> list[str]:
+    """The entries of a state dict that are no plain parameters or buffers."""
+    own = set(map(id, (*model.parameters(), *model.buffers())))
+    state = model.state_dict(keep_vars=True)
+    return [name for name, value in state.items() if id(value) not in own or not _is_plain(value)]
+
+
 class Writer:
     """Describes a model, and collects its `tensors` under their state-dict names."""
 
@@ -44,11 +51,7 @@ class Writer:
         self._tensor_names = {id(tensor): name for name, tensor in named}
         self._module_names = {id(module): name for name, module in model.named_modules()}
         self._storages: set[int] = set()
-        if packed := [
-            name
-            for name, value in model.state_dict(keep_vars=True).items()
-            if id(value) not in self._tensor_names or not _is_plain(value)
-        ]:
+        if packed := unsavable(model):
             raise InputError(f"Cannot save {listing(packed, 5)}: they are packed, sparse or hold no values.")
 
     def describe(self) -> dict[str, Any]:
