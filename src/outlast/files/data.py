@@ -47,7 +47,31 @@ def load_data(
     # A DataFrame's columns may be labelled with numbers.
     ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
     target = None if target is None else str(target)
-    expected = _expected(task, model)
+    return _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
+
+
+def load_alike(
+    source: "str | os.PathLike[str] | pd.DataFrame", other: Dataset, model: nn.Module | None
+) -> Dataset:
+    """Read the columns, target and task of `other` from a second source, unless the model knows its own."""
+    expected = _expected(other.task, model)
+    if not expected.layout.columns:
+        expected = replace(expected, layout=other.schema)
+    are_indices = other.classes == tuple(map(str, range(len(other.classes))))
+    if model is not None and not (expected.classes or are_indices):
+        expected = replace(expected, classes=other.classes)
+    return _load(source, None, [], model, expected)
+
+
+def _load(
+    source: Any,
+    target: str | None,
+    ignore: list[str],
+    model: nn.Module | None,
+    expected: Expected,
+    drop_incomplete: bool = False,
+    task: str | None = None,
+) -> Dataset:
     if isinstance(source, str) and source in EMBEDDED:
         data = _embedded(source, target, task, ignore)
     elif (table := _as_table(source, model)) is not None:
@@ -55,7 +79,7 @@ def load_data(
 
         data = read_table(table, target, ignore, model, expected, drop_incomplete)
     else:
-        data = _read(Path(source), target, ignore, model, expected)  # type: ignore[arg-type]
+        data = _read(Path(source), target, ignore, model, expected)
     if data.targets is None and expected.classes:  # They name the model's answers.
         data = replace(data, schema=replace(data.schema, classes=expected.classes))
     return data if model is None else _fitted_to(model, data, expected)
@@ -73,10 +97,12 @@ def _embedded(name: str, target: str | None, task: str | None, ignore: list[str]
 def _expected(task: str | None, model: nn.Module | None) -> Expected:
     if model is None:
         return Expected(task)
-    if (schema := Schema.of(model)) is not None and (schema.classes or schema.target):
-        return Expected(task or ("classification" if schema.classes else "regression"), schema.classes, True)
+    schema = Schema.of(model) or Schema()
+    if schema.classes or schema.target:
+        task = task or ("classification" if schema.classes else "regression")
+        return Expected(task, schema.classes, True, schema)
     origin = hub.origin(model)
-    return Expected(task, () if origin is None else hub.classes(origin), has_model=True)
+    return Expected(task, () if origin is None else hub.classes(origin), True, schema)
 
 
 def _as_table(source: object, model: nn.Module | None) -> "Path | pd.DataFrame | None":

@@ -38,12 +38,15 @@ def read_table(
     table = _Table(read_sheet(source, target) if isinstance(source, Path) else typed_sheet(source), path)
     for name in [table.find(name) for name in ignore]:
         table.columns.pop(name, None)
-    schema = Schema.of(model) or Schema()
+    schema = expected.layout
     if schema.columns and not (table.is_named or table.is_laid_out_as(schema)):
         target = table.name_after(schema, target)
     remembered = schema.columns
     target = _target(table, target, schema)
-    if model is None:  # A model that exists decides its own inputs.
+    if model is None and remembered:  # No model binds the order of these columns, or their categories.
+        table.keep([*(column.name for column in remembered), *filter(None, [target])])
+        remembered = ()
+    elif model is None:  # A model that exists decides its own inputs.
         table.drop_identifiers(target)
     if drop_incomplete:
         used = [table.find(column.name) for column in remembered] or list(table.columns)
@@ -78,6 +81,8 @@ def _target(table: "_Table", named: str | None, remembered: Schema) -> str | Non
     if remembered.columns:
         key = plain_key(remembered.target or "")
         return next((name for name in table.columns if plain_key(name) == key), None)
+    if remembered.target in table.columns:
+        return remembered.target
     return list(table.columns)[-1] if len(table.columns) > 1 else None
 
 
@@ -103,6 +108,11 @@ class _Table:
                 raise InputError(f"{path} has two columns called {cells.name!r}. Rename one.")
             else:
                 self.columns[cells.name] = cells
+
+    def keep(self, names: Sequence[str]) -> None:
+        """Leave out all other columns."""
+        kept = set(map(self.find, names))
+        self.columns = {name: cells for name, cells in self.columns.items() if name in kept}
 
     def drop_identifiers(self, target: str | None) -> None:
         """Leave out columns such as `id`, from which a network would learn the order of the rows."""

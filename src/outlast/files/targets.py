@@ -1,7 +1,7 @@
 """Turning a column of answers into class indices or real numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outlast.errors import InputError, listing
+from outlast.files.dataset import Schema
 from outlast.files.numbers import is_number
 from outlast.files.words import Words, plain_key
 
@@ -24,6 +25,7 @@ class Expected:
     task: str | None = None
     classes: tuple[str, ...] = ()  # The model's own names for its outputs.
     has_model: bool = False
+    layout: Schema = field(default_factory=Schema)  # The columns and the target that a table is to supply.
 
 
 def as_targets(values: Words | NDArray[Any], what: str, expected: Expected) -> tuple[Tensor, tuple[str, ...]]:

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from outlast import calling
 from outlast.errors import InputError
-from outlast.files.data import load_data
+from outlast.files.data import load_alike, load_data
 from outlast.files.dataset import Dataset, Schema
+from outlast.files.recoding import recoded
 
 _MOST_TEST_ROWS = 10_000
+_NAMED = (str, os.PathLike, pd.DataFrame, Dataset)
 
 
 def stream_and_test(data: Any, stream: Any, model: nn.Module | None, seed: int) -> tuple[Dataset, Dataset]:
@@ -21,8 +23,21 @@ def stream_and_test(data: Any, stream: Any, model: nn.Module | None, seed: int) 
     if whole.targets is None:
         raise InputError("A life is measured against true targets, and the data has none.")
     if stream is not None:
-        return _as_dataset(stream, model), whole
+        if not (isinstance(data, _NAMED) and isinstance(stream, _NAMED)):  # Arrays have no names to match.
+            return _as_dataset(stream, model), whole
+        if not isinstance(stream, Dataset):
+            stream = load_alike(stream, whole, model)
+        return _in_one_schema(_as_dataset(stream, model), whole, model)
     return whole.split(min(0.3 if model is None else 0.5, _MOST_TEST_ROWS / len(whole)), seed)
+
+
+def _in_one_schema(served: Dataset, test: Dataset, model: nn.Module | None) -> tuple[Dataset, Dataset]:
+    """Members that are still to be trained take the stream's columns, and the categories of both."""
+    if model is None:
+        test = recoded(test, served.schema, may_add=True)
+    else:
+        test = recoded(test, Schema.of(model) or Schema())
+    return recoded(served, test.schema), test
 
 
 def _as_dataset(data: Any, model: nn.Module | None) -> Dataset:
