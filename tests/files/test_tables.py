@@ -378,3 +378,53 @@ def test_a_model_rereads_its_own_file_whose_target_comes_first(tmp_path):
     again = load_data(path, model=scaled(nn.Linear(3, 1), data))
     assert torch.equal(again.inputs, data.inputs)
     assert torch.equal(again.targets, data.targets)
+
+
+FLOWS = pd.DataFrame(
+    np.random.default_rng(0).normal(size=(300, 3)).round(2), columns=["temp", "load", "flow"]
+)
+
+
+def assert_reads_as(data, frame, target):
+    assert data.features == tuple(frame.columns.drop(target))
+    np.testing.assert_array_equal(data.inputs, frame.drop(columns=target).to_numpy(np.float32))
+    np.testing.assert_array_equal(data.targets, frame[[target]].to_numpy(np.float32))
+
+
+@pytest.mark.parametrize("separator", " \t,")
+@pytest.mark.parametrize(
+    ("rows", "quoting"),
+    [
+        ("{}", csv.QUOTE_NONNUMERIC),
+        ("{}", csv.QUOTE_NONE),
+        ("pump {}", csv.QUOTE_NONNUMERIC),
+        ("{}7", csv.QUOTE_ALL),
+    ],
+)
+def test_a_table_from_r_has_no_name_over_its_row_names(read, separator, rows, quoting):
+    frame = FLOWS.rename(index=lambda row: rows.format(row + 1))
+    text = frame.to_csv(sep=separator, index_label=False, quoting=quoting)
+    assert_reads_as(read(text, "load", name="r.txt"), FLOWS, "load")
+
+
+@pytest.mark.parametrize("comments", ["# ", "% ", ""])
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_header_may_be_a_comment(read, comments, width):
+    frame, text = FLOWS.iloc[:, :width], io.StringIO()
+    np.savetxt(text, frame, header=" ".join(frame), comments=comments)
+    for content in text.getvalue(), text.getvalue().replace("\n", " \n"):
+        assert_reads_as(read(content, "load", name="np.txt"), frame, "load")
+
+
+@pytest.mark.parametrize(
+    ("header", "separator"), [("temp (C) load flow", " "), ("T, C,load,flow", ","), ("load,flow", ",")]
+)
+def test_a_header_that_does_not_line_up_is_refused(read, header, separator):
+    with pytest.raises(InputError, match=r"header in row 1 .* has [24] cells, but the rows under it have 3"):
+        read(f"{header}\n{FLOWS.to_csv(sep=separator, header=False, index=False)}", "load", name="t.txt")
+
+
+def test_a_separator_at_the_end_of_the_header_or_the_rows_moves_no_name(read):
+    header, rows = FLOWS.to_csv(index=False).split("\n", 1)
+    for text in f"{header},\n{rows}", f"{header}\n" + rows.replace("\n", ",\n"):
+        assert_reads_as(read(text, "load"), FLOWS, "load")

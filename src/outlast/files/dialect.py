@@ -21,18 +21,23 @@ Rows: TypeAlias = list[list[str]]
 
 SAMPLED_ROWS = 200
 _SAMPLED_BYTES = 200_000
+_COMMENT_MARKS = ("#", "##", "%", "//", "!")
 _TWO_POINTS = re.compile(r"\.[^.\n]*+\.")
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The data starts after `start` rows. A column that has no name has "" among the `names`."""
+    """The data starts after `start` rows. A column that has no name has "" among the `names`.
+
+    `header_cells` and `row_cells` count the cells of the header, if any, and of the longest row under it.
+    """
 
     separator: str
     decimal: str
     start: int
     names: list[str]
-    is_named: bool
+    header_cells: int
+    row_cells: int
     notes: tuple[str, ...]
 
 
@@ -45,15 +50,25 @@ def find_dialect(data: bytes, path: Path, target: str | None, separators: str) -
         raise InputError(f"There is no table in {path}.")
     first, is_named = _top(rows, target, path)
     decimal = _decimal(rows, first + is_named, separator, path)
-    names = [tidy(name) for name in rows[first]] if is_named else []
-    names += [""] * (max(map(len, rows[first:])) - len(names))
+    names, body = [tidy(name) for name in rows[first]] if is_named else [], rows[first + is_named :]
+    header_cells, row_cells = (_most_cells(part, separator) for part in ([names], body))
+    if header_cells == row_cells + 1 and names[0] in _COMMENT_MARKS:
+        names, header_cells = names[1:], row_cells
+    names += [""] * (max(map(len, body), default=0) - len(names))
 
     notes = [] if is_named else ["The table has no header, so its columns are called 1, 2 and so on."]
     if any(map(any, rows[:first])):
         notes.append(f"The table begins in row {first + 1}; the text above it was left out.")
     if decimal == ",":
         notes.append("Numbers are read with a decimal comma.")
-    return Dialect(separator, decimal, first + is_named, names, is_named, tuple(notes))
+    return Dialect(separator, decimal, first + is_named, names, header_cells, row_cells, tuple(notes))
+
+
+def _most_cells(rows: Rows, separator: str) -> int:
+    """Spaces at the end of a line start no cell."""
+    if separator == " ":
+        return max((len(row) - (row[-1] == "") for row in rows if row), default=0)
+    return max(map(len, rows), default=0)
 
 
 def _split(lines: list[str], separators: str) -> tuple[str, Rows]:
@@ -106,7 +121,8 @@ def _top(rows: Rows, target: str | None, path: Path) -> tuple[int, bool]:
     """The table's first row, below any title, and whether that row is a header."""
     width, _ = _usual_width(rows)
     first = next(place for place, row in enumerate(rows) if _filled(row) >= width)
-    if _is_header(rows, first, target, path):
+    is_comment = rows[first][0] in _COMMENT_MARKS and _filled(rows[first]) > width
+    if is_comment or _is_header(rows, first, target, path):
         return first, True
     # Just above the first full row may lie rows with gaps, or a header that leaves a column unnamed.
     while first and _filled(rows[first - 1]) >= width / 2 and len(rows[first - 1]) >= max(2, width - 1):

@@ -118,7 +118,29 @@ def _delimited(
         _require_closed_quotes(cells, dialect.separator, path)
     if cells[0].hasnans:
         cells = cells.dropna(how="all")
-    return Sheet(cells, dialect.names, dialect.decimal, dialect.is_named, dialect.notes)
+    sheet = Sheet(cells, dialect.names, dialect.decimal, dialect.header_cells > 0, dialect.notes)
+    if dialect.header_cells in (0, dialect.row_cells) or cells.empty:
+        return sheet
+    return _lined_up(sheet, dialect, data, path)
+
+
+def _lined_up(sheet: Sheet, dialect: Dialect, data: bytes, path: Path) -> Sheet:
+    """The sheet under a header of another length than its rows, if it is plain which name is whose."""
+    cells, count = sheet.cells, dialect.header_cells
+    nameless = [place for place in range(count, cells.shape[1]) if cells[place].notna().mean() >= 0.5]
+    spare = [place for place in range(dialect.row_cells, count) if sheet.names[place]]
+    if not nameless and all(cells[place].notna().any() for place in spare):
+        return sheet
+    # R writes no name over its row names, which it quotes or counts from 1.
+    is_quoted = data.startswith(b'"', _first_cell(data, dialect))
+    counts_rows = np.array_equal(cells[0], np.arange(len(cells)) + 1)
+    if nameless == [count] and (counts_rows or (is_quoted and cells[0].is_unique)):
+        note = "The header has no name for the first column, which only names the rows, so it was left out."
+        return replace(sheet, cells=cells.iloc[:, 1:], names=sheet.names[:-1], notes=(*sheet.notes, note))
+    raise InputError(
+        f"The header in row {dialect.start} of {path} has {count} cells, but the rows under it have "
+        f"{dialect.row_cells}, so it is unclear which column a name belongs to. Give each column one name."
+    )
 
 
 def _parse(source: bytes | Path, dialect: Dialect, has_spaces: bool = True, **options: Any) -> pd.DataFrame:
