@@ -428,3 +428,46 @@ def test_a_separator_at_the_end_of_the_header_or_the_rows_moves_no_name(read):
     header, rows = FLOWS.to_csv(index=False).split("\n", 1)
     for text in f"{header},\n{rows}", f"{header}\n" + rows.replace("\n", ",\n"):
         assert_reads_as(read(text, "load"), FLOWS, "load")
+
+
+def with_leak(cell, row, separator=";", usual="0"):
+    rows = [f"{900 + 7 * n}{separator}{usual}{separator}{'ab'[n % 2]}\n" for n in range(400)]
+    rows[row] = f'950{separator}"{cell}"{separator}a\n'
+    return separator.join(["rpm", "leak", "state\n"]) + "".join(rows)
+
+
+@pytest.mark.parametrize("row", [0, 399])
+@pytest.mark.parametrize(
+    ("cell", "separator", "usual", "value"),
+    [
+        ("1,125", ";", "0", None),
+        ("1.125", ";", "0", None),
+        ("1,125", ",", "0", None),
+        ("1,125", ",", "1.5", None),
+        ("1.125", ";", "1,5", None),
+        ("1,125", ",", "950.5", 1125),
+        ("1,5", ";", "0", 1.5),
+        ("1,5", "\t", "1,125", 1.5),
+        ("1.5", ";", "1.125", 1.5),
+        ("1.125,5", "\t", "1.125", 1125.5),
+        ("1.125.000", ",", "1.125", 1125000),
+    ],
+)
+def test_a_number_reads_the_same_in_any_row(read, row, cell, separator, usual, value):
+    text = with_leak(cell, row, separator, usual)
+    if value is None:
+        with pytest.raises(InputError, match=rf"[Rr]ow {row + 2}\b.*{cell}.*thousands"):
+            read(text)
+        assert read(text, ignore="leak").features == ("rpm",)
+    else:
+        assert read(text).inputs[row].tolist() == [950, value]
+
+
+@pytest.mark.parametrize("row", [1, 300])
+def test_a_workbooks_true_numbers_do_not_show_what_a_typed_comma_means(tmp_path, row):
+    rows = [list(FLOWS), *(FLOWS * 1000.5).to_numpy().tolist()]
+    rows[row][1] = "1,125"
+    with pytest.raises(InputError, match=f"Row {row + 1} .* '1,125', whose mark"):
+        load_data(workbook(tmp_path / "log.xlsx", log=rows))
+    rows[7][0] = "2,345.5"
+    assert load_data(workbook(tmp_path / "log.xlsx", log=rows)).inputs[row - 1, 1] == 1125

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from outlast.errors import InputError
-from outlast.files.numbers import GAPS, as_number
+from outlast.files.numbers import GAPS, Marks, as_number
 from outlast.files.words import Words
 
 MOST_CATEGORIES = 1000
@@ -18,13 +18,13 @@ _ADVICE = "Fill it in, or leave out such rows with --drop-incomplete, or the col
 
 
 class Cells:
-    """A column's cells, indexed by row number. Without a `decimal` mark, text is never a number."""
+    """A column's cells, indexed by row number. Without `marks`, text is never a number."""
 
-    def __init__(self, series: "pd.Series[Any]", name: str, path: Path, decimal: str | None) -> None:
+    def __init__(self, series: "pd.Series[Any]", name: str, path: Path, marks: Marks | None) -> None:
         self.name = name
         self._series = series
         self._path = path
-        self._decimal = decimal
+        self._marks = marks
 
     def values(self, *, may_mix: bool = False) -> Words | NDArray[np.float64]:
         """Numbers if over a quarter of the cells are (or all, where they `may_mix`), and otherwise words."""
@@ -57,7 +57,7 @@ class Cells:
             return self._series.isna().to_numpy()
         codes, cells = pd.factorize(self._series.array)
         spellings = [str(cell).strip() for cell in cells]
-        mark = self._decimal
+        mark = self._marks and self._marks.decimal
         has_numbers = mark and any(as_number(each, mark) is not None for each in spellings)
         is_gap = [not each or bool(has_numbers and GAPS.fullmatch(each)) for each in spellings]
         return np.asarray(np.take([*is_gap, True], codes))  # An empty cell has the code -1.
@@ -69,7 +69,7 @@ class Cells:
 
     def take(self, rows: NDArray[np.bool_]) -> "Cells":
         """Some of the cells."""
-        return Cells(self._series[rows], self.name, self._path, self._decimal)
+        return Cells(self._series[rows], self.name, self._path, self._marks)
 
     def counts_rows(self) -> bool:
         """Whether each cell is one more than the cell above."""
@@ -117,10 +117,10 @@ class Cells:
         return codes, [str(cell) for cell in cells]
 
     def _written_numbers(self, *, may_mix: bool) -> NDArray[np.float64] | None:
-        if self._decimal is None:
+        if self._marks is None:
             return None
         codes, spellings = self._distinct
-        distinct = np.array([as_number(cell, self._decimal) for cell in spellings], float)
+        distinct = np.array([as_number(cell, self._marks.decimal) for cell in spellings], float)
         if np.isnan(distinct).all():
             return None
         numbers = distinct[codes]
@@ -129,6 +129,30 @@ class Cells:
         if is_number.sum() * 4 <= (~is_gap).sum() or (may_mix and not (is_number | is_gap).all()):
             return None
         self.require(is_number | ~is_gap, f"stands for a missing value. {_ADVICE}")
-        mark = "point" if self._decimal == "." else "comma"
+        mark = "point" if self._marks.decimal == "." else "comma"
         self.require(is_number, f"is not a number with a decimal {mark}, as others in that column are")
+        self._require_plain_marks(distinct, self._marks)
         return numbers
+
+    def _require_plain_marks(self, numbers: NDArray[np.float64], marks: Marks) -> None:
+        """Refuse `1,234` if nothing shows what its mark is for, or if its column speaks against thousands."""
+        codes, spellings = self._distinct
+        other = "," if marks.decimal == "." else "."
+        is_unclear = np.array(
+            [
+                (other in cell or "." in marks.doubtful) and as_number(cell, other) not in (None, number)
+                for cell, number in zip(spellings, numbers, strict=True)
+            ]
+        )
+        if marks.doubtful and is_unclear.any():
+            place = int(is_unclear[codes].argmax())
+            raise InputError(
+                f"Row {self.row_numbers[place]} of {self._path} has {spellings[codes[place]]!r}, whose "
+                "mark may be for thousands or decimals, and no other number shows which. Save the numbers "
+                f"of column {self.name!r} without thousands marks, or with four decimals."
+            )
+        if (clear := numbers[~is_unclear]).size and (clear % 1).any() and np.abs(clear).max() < 100:
+            self.require(
+                ~is_unclear[codes],
+                "would be in the thousands, among decimals under 100. Write it as the others are written",
+            )

@@ -7,14 +7,13 @@ The separator is judged by the numbers that it yields. General sniffers count fi
 import csv
 import io
 import itertools
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from outlast.errors import InputError
-from outlast.files.numbers import GAPS, as_number, is_number
+from outlast.files.numbers import GAPS, Marks, is_number, marked, marks_shown
 from outlast.files.words import plain_key, tidy
 
 Rows: TypeAlias = list[list[str]]
@@ -22,7 +21,6 @@ Rows: TypeAlias = list[list[str]]
 SAMPLED_ROWS = 200
 _SAMPLED_BYTES = 200_000
 _COMMENT_MARKS = ("#", "##", "%", "//", "!")
-_TWO_POINTS = re.compile(r"\.[^.\n]*+\.")
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Dialect:
     """
 
     separator: str
-    decimal: str
+    marks: Marks
     start: int
     names: list[str]
     header_cells: int
@@ -49,7 +47,6 @@ def find_dialect(data: bytes, path: Path, target: str | None, separators: str) -
     if not any(map(any, rows)):
         raise InputError(f"There is no table in {path}.")
     first, is_named = _top(rows, target, path)
-    decimal = _decimal(rows, first + is_named, separator, path)
     names, body = [tidy(name) for name in rows[first]] if is_named else [], rows[first + is_named :]
     header_cells, row_cells = (_most_cells(part, separator) for part in ([names], body))
     if header_cells == row_cells + 1 and names[0] in _COMMENT_MARKS:
@@ -59,9 +56,9 @@ def find_dialect(data: bytes, path: Path, target: str | None, separators: str) -
     notes = [] if is_named else ["The table has no header, so its columns are called 1, 2 and so on."]
     if any(map(any, rows[:first])):
         notes.append(f"The table begins in row {first + 1}; the text above it was left out.")
-    if decimal == ",":
-        notes.append("Numbers are read with a decimal comma.")
-    return Dialect(separator, decimal, first + is_named, names, header_cells, row_cells, tuple(notes))
+    may_have_commas = separator != "," or b'"' in sample
+    marks = marks_shown(marked(itertools.chain(*body) if may_have_commas else ()), separator)
+    return Dialect(separator, marks, first + is_named, names, header_cells, row_cells, tuple(notes))
 
 
 def _most_cells(rows: Rows, separator: str) -> int:
@@ -168,25 +165,3 @@ def _names_target(row: list[str], target: str | None) -> bool:
     if target is None or target == "none" or is_number(target):
         return False
     return plain_key(target) in map(plain_key, row)
-
-
-def _decimal(rows: Rows, start: int, separator: str, path: Path) -> str:
-    """The decimal mark that the numbers show. `1,234` alone shows nothing."""
-    cells = "\n".join(map("\n".join, rows))
-    if separator != ";" and "," not in cells and not _TWO_POINTS.search(cells):
-        return "."
-    votes: Counter[str] = Counter()
-    doubtful = None
-    for number, row in enumerate(rows[start:], start + 1):
-        for cell in (cell for cell in row if "," in cell or "." in cell):
-            by_point, by_comma = as_number(cell, "."), as_number(cell, ",")
-            if (by_point is None) != (by_comma is None):
-                votes["." if by_comma is None else ","] += 1
-            elif by_point is not None and ("," in cell or separator == ";"):
-                doubtful = doubtful or (number, cell)
-    if doubtful and not votes:
-        raise InputError(
-            f"Row {doubtful[0]} of {path} has {doubtful[1]!r}, whose mark may be for thousands or decimals, "
-            "and no other number shows which. Save numbers without thousands marks, or with four decimals."
-        )
-    return "," if votes[","] > votes["."] else "."

@@ -2,11 +2,24 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 
 # Cells that stand for no value. `None` and `NA` can be names, so these count only among numbers.
 GAPS = re.compile(r"|n\.?/?a\.?|nan|null|none|missing|[-?.–—]+|#.*|[-+]?inf(inity)?", re.IGNORECASE)
 _AS_PYTHON = {".": str.maketrans("", "", " '’,"), ",": str.maketrans(",", ".", " '’.")}
+_SHAPE = str.maketrans("23456789", "11111111")
+_LONGEST = 60  # Characters in a number.
+
+
+@dataclass(frozen=True)
+class Marks:
+    """A file's `decimal` mark and, if no number shows it, the `doubtful` ones that may part thousands."""
+
+    decimal: str
+    doubtful: str = ""
 
 
 @cache
@@ -34,3 +47,20 @@ def as_number(cell: str, decimal: str) -> float | None:
 def is_number(cell: str) -> bool:
     """Whether a cell is a number under either decimal mark."""
     return as_number(cell, ".") is not None or as_number(cell, ",") is not None
+
+
+def marked(cells: Iterable[str]) -> Counter[str]:
+    """The numbers that have a comma or a point, counted by their shape, which is all that marks depend on."""
+    shapes = Counter("\0".join(cells).translate(_SHAPE).split("\0"))
+    likely = (shape for shape in shapes if len(shape) < _LONGEST and ("," in shape or "." in shape))
+    return Counter({shape: shapes[shape] for shape in likely if is_number(shape)})
+
+
+def marks_shown(numbers: Counter[str], separator: str) -> Marks:
+    """The marks that most of the `marked` numbers show. `1,234` alone shows nothing."""
+    points, commas = (
+        sum(count for shape, count in numbers.items() if as_number(shape, other) is None) for other in ",."
+    )
+    if not (points or commas):  # Where semicolons part the cells, points often part the thousands.
+        return Marks(".", ",." if separator == ";" else ",")
+    return Marks("," if commas > points else ".")

@@ -3,6 +3,7 @@
 import csv
 import glob
 import io
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import pandas as pd
 from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
 from outlast.files.dialect import SAMPLED_ROWS, Dialect, find_dialect
+from outlast.files.numbers import Marks, as_number, marked, marks_shown
 from outlast.files.suffixes import PARQUET, SPACED, WORKBOOKS
 from outlast.files.words import read_utf8, tidy
 
@@ -27,7 +29,7 @@ class Sheet:
 
     cells: pd.DataFrame
     names: list[str]
-    decimal: str | None  # None where the file gives its columns types, so that text is never a number.
+    marks: Marks | None  # None where the file gives its columns types, so that text is never a number.
     is_named: bool = True
     notes: tuple[str, ...] = ()
 
@@ -53,7 +55,7 @@ def typed_sheet(frame: pd.DataFrame) -> Sheet:
         if column.dtype == object and pd.api.types.infer_dtype(column) in _NUMBERS:
             cells[place] = pd.to_numeric(column).astype(float)
     names = [tidy(str(name)) for name in frame.columns]
-    return Sheet(cells, names, decimal=None, is_named=not isinstance(frame.columns, pd.RangeIndex))
+    return Sheet(cells, names, marks=None, is_named=not isinstance(frame.columns, pd.RangeIndex))
 
 
 def _parquet(path: Path) -> Sheet:
@@ -89,8 +91,11 @@ def _workbook(path: Path, target: str | None) -> Sheet:
     rows = found.to_python(skip_empty_area=False)
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(_as_shown, row) for row in rows)
     sheet = _delimited(text.getvalue().encode(), path, target, separators="\t")
-    if sheet.decimal == ",":  # The true numbers beside them were written with a point.
+    if sheet.marks == Marks(","):  # The true numbers beside them were written with a point.
         raise InputError(f"{path} holds numbers as text with a decimal comma. Convert them to numbers.")
+    # Nor do true numbers show what a comma means in a cell of text.
+    typed = marks_shown(marked(cell for row in rows for cell in row if isinstance(cell, str)), "\t")
+    sheet = replace(sheet, marks=Marks(".", "" if typed == Marks(".") else ","))
     note = f"Of the sheets {listing(names)}, only the largest, {found.name}, was read."
     return replace(sheet, notes=(note, *sheet.notes)) if len(names) > 1 else sheet
 
@@ -110,6 +115,8 @@ def _delimited(
             cells = _in_pieces(data, path if is_as_stored else data, dialect)
         if cells is None:
             cells = _parse(data, dialect, low_memory=False)
+        if _may_show_other_marks(cells, dialect.marks):
+            cells, dialect = _by_all_rows(cells, data, dialect)
     except pd.errors.ParserError as error:
         cause = str(error).rpartition("error: ")[2].strip()
         raise InputError(f"Cannot read {path} as a table: {cause}.") from error
@@ -118,10 +125,34 @@ def _delimited(
         _require_closed_quotes(cells, dialect.separator, path)
     if cells[0].hasnans:
         cells = cells.dropna(how="all")
-    sheet = Sheet(cells, dialect.names, dialect.decimal, dialect.header_cells > 0, dialect.notes)
+    notes = dialect.notes + ("Numbers are read with a decimal comma.",) * (dialect.marks.decimal == ",")
+    sheet = Sheet(cells, dialect.names, dialect.marks, dialect.header_cells > 0, notes)
     if dialect.header_cells in (0, dialect.row_cells) or cells.empty:
         return sheet
     return _lined_up(sheet, dialect, data, path)
+
+
+def _may_show_other_marks(cells: pd.DataFrame, marks: Marks) -> bool:
+    """Whether the whole file may show other marks than its first rows do."""
+    kinds = [dtype.kind for dtype in cells.dtypes]
+    if "." in marks.doubtful and "f" in kinds:
+        return True
+    texts = (str(cell) for place, kind in enumerate(kinds) if kind == "O" for cell in cells[place].unique())
+    other = "," if marks.decimal == "." else "."
+    return any(as_number(shape, other) is not None for shape in marked(texts))
+
+
+def _by_all_rows(cells: pd.DataFrame, data: bytes, dialect: Dialect) -> tuple[pd.DataFrame, Dialect]:
+    """The cells and their dialect, with the marks that all the numbers show."""
+    written = _parse(data, dialect, dtype=object, low_memory=False)
+    numbers = {place: marked(written[place].dropna()) for place in written}
+    marks = marks_shown(sum(numbers.values(), Counter[str]()), dialect.separator)
+    if marks.decimal != dialect.marks.decimal:
+        cells = _parse(data, replace(dialect, marks=marks), low_memory=False)
+    if "." in marks.doubtful:  # As text, such numbers are refused if their column is used.
+        for place in filter(numbers.get, written):
+            cells[place] = written[place]
+    return cells, replace(dialect, marks=marks)
 
 
 def _lined_up(sheet: Sheet, dialect: Dialect, data: bytes, path: Path) -> Sheet:
@@ -148,7 +179,7 @@ def _parse(source: bytes | Path, dialect: Dialect, has_spaces: bool = True, **op
     cells: pd.DataFrame = pd.read_csv(
         file,
         sep=dialect.separator,
-        decimal=dialect.decimal,
+        decimal=dialect.marks.decimal,
         names=range(len(dialect.names)),
         skiprows=dialect.start,
         skipinitialspace=has_spaces,

@@ -97,7 +97,7 @@ class _Table:
         self.notes = list(sheet.notes)
         self.columns: dict[str, Cells] = {}
         for place, (name, (_, series)) in enumerate(zip(sheet.names, sheet.cells.items(), strict=True), 1):
-            cells = Cells(series, name or str(place), path, sheet.decimal)
+            cells = Cells(series, name or str(place), path, sheet.marks)
             if series.array[:1].isna()[0] and series.isna().all():
                 self.notes += [f"Column {name!r} is empty and was left out."] if name else []
             elif not name and series.isna().mean() > 0.5:
