@@ -471,3 +471,82 @@ def test_a_workbooks_true_numbers_do_not_show_what_a_typed_comma_means(tmp_path,
         load_data(workbook(tmp_path / "log.xlsx", log=rows))
     rows[7][0] = "2,345.5"
     assert load_data(workbook(tmp_path / "log.xlsx", log=rows)).inputs[row - 1, 1] == 1125
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "{:.0%}".format,
+        lambda value: f"{100 * value:.1f}\u00a0%".replace(".", ","),
+        lambda value: f"${value:,.2f} " if value >= 0 else f"(${-value:,.2f})",
+        lambda value: f"{'-' * (value < 0)}£{abs(value):.2f}",
+        lambda value: f"{value:.2f} €".replace(".", ","),
+    ],
+)
+def test_a_workbooks_number_formats_read_as_its_numbers(read, shown, header):
+    text = FLOWS.map(shown).to_csv(sep=";", index=False, header=header)
+    frame = FLOWS if header else FLOWS.set_axis(["1", "2", "3"], axis=1)
+    assert_reads_as(read(text), frame, frame.columns[-1])
+
+
+def test_units_may_not_be_mixed_but_may_be_names(read):
+    text = "x,dose\n" + "0.5,0\n0.7,5%\n0.9,10%\n" * 3
+    assert read(text).targets[:3, 0].tolist() == pytest.approx([0, 0.05, 0.1])
+    with pytest.raises(InputError, match="row 11, column 'dose': '20' is in another unit"):
+        read(text + "1,20\n")
+    assert read("5%,50%,95%\n" + "1.5,2.5,3.5\n" * 3).features == ("5%", "50%")
+    named = load_data(pd.read_csv(io.StringIO(text)))
+    assert read(text, model=scaled(nn.Linear(1, 3), named)).targets.equal(named.targets)
+
+
+SUMS, MEANS = INPUTS[:, :3].double().sum(0).round(decimals=2).tolist(), INPUTS[:, :3].mean(0).tolist()
+LOG = [["id", *HEADER], *([n, *map(float, row[:3]), *row[3:]] for n, row in enumerate(ROWS, 1))]
+
+
+def as_csv(rows):
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    "totals",
+    [
+        ["Total", *SUMS, "", ""],
+        ["", *SUMS, "TOTAL:", "TOTAL:"],
+        ["", *map(round, SUMS), "", ""],
+        ["Yhteensä", MEANS[0], *SUMS[1:], "", ""],
+        ["Average", *(round(mean, 1) for mean in MEANS), "", ""],
+        ["", "", "", SUMS[2], "", ""],
+    ],
+)
+def test_a_row_of_totals_is_left_out(read, tmp_path, totals):
+    frame = pd.DataFrame([*LOG[1:], [cell or None for cell in totals]], columns=LOG[0])
+    book = workbook(tmp_path / "log.xlsx", log=[*LOG, [], totals])
+    for data in read(as_csv([*LOG, totals])), load_data(book), load_data(frame):
+        assert torch.equal(data.inputs, INPUTS)
+        assert torch.equal(data.targets, TARGETS)
+        assert "sums up the rows above" in " ".join(data.notes)
+
+
+def test_sums_alone_are_totals_even_where_they_do_not_stand_out(read):
+    assert_reads_as(read(FLOWS.to_csv(index=False) + as_csv([FLOWS.sum().round(2)])), FLOWS, "flow")
+
+
+@pytest.mark.parametrize(
+    "below",
+    [
+        [["", *SUMS, "Total", "Total"], ["", *MEANS, "Mean", "Mean"]],
+        [["", *(2 * total for total in SUMS), "Total", "Total"]],
+    ],
+)
+def test_totals_that_are_not_last_or_do_not_add_up_are_refused(read, below):
+    with pytest.raises(InputError, match=f"Row {len(LOG) + 1} .* sum up"):
+        read(as_csv(LOG + below))
+
+
+def test_data_is_not_taken_for_totals(read):
+    rng = np.random.default_rng(0)
+    tables = [rng.integers(low, 3, (rows, 2)) for low in (-2, 0) for rows in (4, 6, 9) for _ in range(20)]
+    for values in *tables, 2.0 ** np.arange(24).repeat(2).reshape(-1, 2)[:12], rng.pareto(1, (50, 3)):
+        assert len(load_data(pd.DataFrame(values), "none")) == len(values)
+    assert len(read("x,damage\n1.5,none\n2.5,some\n3.5,some\n1.2,none\n4.5,total\n")) == 5

@@ -1,5 +1,7 @@
 """One column of a table, as numbers or as words. A cell that cannot be used is refused by row and column."""
 
+import re
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from outlast.errors import InputError
-from outlast.files.numbers import GAPS, Marks, as_number
+from outlast.files.numbers import GAPS, Marks, as_number, is_number, unit_of
 from outlast.files.words import Words
 
 MOST_CATEGORIES = 1000
@@ -55,12 +57,11 @@ class Cells:
         """Which cells are empty or, in a column that has numbers, say that a value is missing."""
         if self._is_numeric:
             return self._series.isna().to_numpy()
-        codes, cells = pd.factorize(self._series.array)
-        spellings = [str(cell).strip() for cell in cells]
+        codes, spellings = self._factors[0], [cell.strip() for cell in self._factors[1]]
         mark = self._marks and self._marks.decimal
         has_numbers = mark and any(as_number(each, mark) is not None for each in spellings)
         is_gap = [not each or bool(has_numbers and GAPS.fullmatch(each)) for each in spellings]
-        return np.asarray(np.take([*is_gap, True], codes))  # An empty cell has the code -1.
+        return np.asarray(np.take([*is_gap, True], codes))
 
     @property
     def row_numbers(self) -> "pd.Index[int]":
@@ -80,6 +81,20 @@ class Cells:
     def identifies_rows(self) -> bool:
         """Whether the cells are whole numbers that never repeat."""
         return self._is_numeric and bool((self._parsed_numbers % 1 == 0).all()) and self._series.is_unique
+
+    def numbers_if_any_from(self, start: int) -> NDArray[np.float64] | None:
+        """Each cell's number or NaN, if there is a number from this place on."""
+        if self._is_numeric:
+            return self._parsed_numbers
+        if self._marks is None or not any(map(is_number, self._texts_from(start))):
+            return None
+        return np.append(self._distinct_numbers, np.nan)[self._factors[0]]
+
+    def first_uses_from(self, start: int, pattern: re.Pattern[str]) -> set[int]:
+        """The places from `start` on whose text matches, and stands nowhere above."""
+        texts = [] if self._is_numeric else self._texts_from(start)
+        places = (place for place, text in enumerate(texts, start) if pattern.fullmatch(text))
+        return {place for place in places if self._factors[0][place] not in self._factors[0][:place]}
 
     def require_categories(self, words: Words) -> None:
         """Refuse text that hardly repeats: names, dates, or numbers with units."""
@@ -110,27 +125,48 @@ class Cells:
         return self._series.to_numpy(np.float64)
 
     @cached_property
-    def _distinct(self) -> tuple[NDArray[np.intp], list[str]]:
-        """Each row's place among the different cells, and those as text."""
+    def _factors(self) -> tuple[NDArray[np.intp], list[str]]:
+        """Each row's place among the different cells, and those as text. An empty cell has the place -1."""
         codes, cells = pd.factorize(self._series.array)
-        self.require(codes >= 0, f"is empty. {_ADVICE}")
         return codes, [str(cell) for cell in cells]
+
+    @cached_property
+    def _distinct(self) -> tuple[NDArray[np.intp], list[str]]:
+        """The same, where no cell may be empty."""
+        self.require(self._factors[0] >= 0, f"is empty. {_ADVICE}")
+        return self._factors
+
+    @cached_property
+    def _distinct_numbers(self) -> NDArray[np.float64]:
+        assert self._marks is not None
+        return np.array([as_number(cell, self._marks.decimal) for cell in self._factors[1]], float)
+
+    def _texts_from(self, start: int) -> list[str]:
+        return [cell if isinstance(cell, str) else "" for cell in self._series.array[start:].tolist()]
 
     def _written_numbers(self, *, may_mix: bool) -> NDArray[np.float64] | None:
         if self._marks is None:
             return None
         codes, spellings = self._distinct
-        distinct = np.array([as_number(cell, self._marks.decimal) for cell in spellings], float)
+        distinct = self._distinct_numbers
         if np.isnan(distinct).all():
             return None
         numbers = distinct[codes]
-        is_number = ~np.isnan(numbers)
+        is_read = ~np.isnan(numbers)
         is_gap = np.array([bool(GAPS.fullmatch(cell.strip())) for cell in spellings])[codes]
-        if is_number.sum() * 4 <= (~is_gap).sum() or (may_mix and not (is_number | is_gap).all()):
+        if is_read.sum() * 4 <= (~is_gap).sum() or (may_mix and not (is_read | is_gap).all()):
             return None
-        self.require(is_number | ~is_gap, f"stands for a missing value. {_ADVICE}")
+        self.require(is_read | ~is_gap, f"stands for a missing value. {_ADVICE}")
         mark = "point" if self._marks.decimal == "." else "comma"
-        self.require(is_number, f"is not a number with a decimal {mark}, as others in that column are")
+        self.require(is_read, f"is not a number with a decimal {mark}, as others in that column are")
+        units = np.array(list(map(unit_of, spellings)))
+        if len(set(units[distinct != 0])) > 1:
+            if may_mix:
+                return None
+            usual = Counter(units[codes][numbers != 0]).most_common(1)[0][0]
+            self.require(
+                (units[codes] == usual) | (numbers == 0), "is in another unit than others in that column"
+            )
         self._require_plain_marks(distinct, self._marks)
         return numbers
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from outlast.errors import InputError
-from outlast.files.numbers import GAPS, Marks, is_number, marked, marks_shown
+from outlast.files.numbers import GAPS, Marks, is_number, marked, marks_shown, unit_of
 from outlast.files.words import plain_key, tidy
 
 Rows: TypeAlias = list[list[str]]
@@ -37,6 +37,7 @@ class Dialect:
     header_cells: int
     row_cells: int
     notes: tuple[str, ...]
+    end: int | None = None  # The number of the first row that is left out, if any.
 
 
 def find_dialect(data: bytes, path: Path, target: str | None, separators: str) -> Dialect:
@@ -133,13 +134,15 @@ def _is_header(rows: Rows, place: int, target: str | None, path: Path) -> bool:
     row, below = rows[place], [row for row in rows[place + 1 :] if any(row)]
     if all(map(_is_word, row)) or _counts_columns(row) or _names_target(row, target):
         return True
-    over_numbers, over_words = [], []
+    over_numbers, over_words, words = [], [], []
     for name, *cells in itertools.zip_longest(row, *below[:50], fillvalue=""):
         if sum(map(is_number, cells)) > _filled(cells) / 2:
             over_numbers.append(name)
+            # 95% over plain numbers is a name.
+            if _is_word(name) or (unit_of(name) and not any(map(unit_of, cells))):
+                words.append(name)
         elif name and any(cells):
             over_words.append(name)
-    words = list(filter(_is_word, over_numbers))
     if not over_numbers or len(words) > len(over_numbers) / 2:
         return True
     labels_repeat = len({other[-1] for other in below}) < len(below) / 2

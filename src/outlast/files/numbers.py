@@ -10,6 +10,9 @@ from functools import cache
 # Cells that stand for no value. `None` and `NA` can be names, so these count only among numbers.
 GAPS = re.compile(r"|n\.?/?a\.?|nan|null|none|missing|[-?.–—]+|#.*|[-+]?inf(inity)?", re.IGNORECASE)
 _AS_PYTHON = {".": str.maketrans("", "", " '’,"), ",": str.maketrans(",", ".", " '’.")}
+# A spreadsheet writes its number formats into a CSV file: 30%, -$5, ($5), 5 €.
+_UNIT = re.compile(r"[%$€£¥₹]")
+_WITH_UNIT = re.compile(rf"^([-+(]?){_UNIT.pattern} *| *{_UNIT.pattern}(?=\)?$)")
 _SHAPE = str.maketrans("23456789", "11111111")
 _LONGEST = 60  # Characters in a number.
 
@@ -30,18 +33,29 @@ def _grammar(decimal: str) -> re.Pattern[str]:
 
 
 def as_number(cell: str, decimal: str) -> float | None:
-    """The number in a cell, or None. Thousands may be set apart.
+    """The number in a cell, or None. Thousands may be set apart, and it may be a percentage or money.
 
     >>> as_number("1.234,5", ","), as_number("−1,234.5", "."), as_number("12,5", ".")
     (1234.5, -1234.5, None)
+    >>> as_number("12,5 %", ","), as_number("($1,234.50)", ".")
+    (0.125, -1234.5)
     """
     cell = cell.strip()
     if not cell.isascii():
         # Superscripts stay as they are: 10³ is not 103.
         cell = "".join(c if c.isdigit() else unicodedata.normalize("NFKC", c) for c in cell).replace("−", "-")
+    if unit := unit_of(cell):
+        cell = _WITH_UNIT.sub(r"\1", cell, count=1)
+        cell = f"-{cell[1:-1]}" if cell.startswith("(") and cell.endswith(")") else cell
     if not _grammar(decimal).fullmatch(cell):
         return None
-    return float(cell.translate(_AS_PYTHON[decimal]))
+    number = float(cell.translate(_AS_PYTHON[decimal]))
+    return float(f"{number / 100:.15g}") if unit == "%" else number
+
+
+def unit_of(cell: str) -> str:
+    """The sign for per cent or a currency in a cell, if there is one."""
+    return found[0] if (found := _UNIT.search(cell)) else ""
 
 
 def is_number(cell: str) -> bool:

@@ -34,21 +34,24 @@ class Sheet:
     notes: tuple[str, ...] = ()
 
 
-def read_sheet(path: Path, target: str | None) -> Sheet:
-    """The table in a file. A row that holds the name `target` is known to be its header."""
+def read_sheet(path: Path | pd.DataFrame, target: str | None, end: int | None = None) -> Sheet:
+    """The table above row `end`. A row that holds the name `target` is known to be its header."""
+    if isinstance(path, pd.DataFrame):
+        return _typed(path, end)
     if path.suffix.lower() in PARQUET:
-        return _parquet(path)
+        return _typed(_parquet(path), end)
     if path.suffix.lower() in WORKBOOKS:
-        return _workbook(path, target)
+        return _workbook(path, target, end)
     require_memory(str(path), 10 * path.stat().st_size)
     separators = "\t;|, " if path.suffix.lower() in SPACED else "\t;|,"
     data = read_utf8(path)
     is_as_stored = data.isascii() and len(data) == path.stat().st_size
-    return _delimited(data, path, target, separators, is_as_stored)
+    return _delimited(data, path, target, separators, end, is_as_stored)
 
 
-def typed_sheet(frame: pd.DataFrame) -> Sheet:
+def _typed(frame: pd.DataFrame, end: int | None) -> Sheet:
     """A table whose columns have types of their own."""
+    frame = frame if end is None else frame.iloc[: end - 1]
     cells = frame.set_axis(pd.RangeIndex(1, len(frame) + 1)).set_axis(range(frame.shape[1]), axis=1)
     for place, column in cells.items():
         # Numbers with a gap among them may be held as objects.
@@ -58,7 +61,7 @@ def typed_sheet(frame: pd.DataFrame) -> Sheet:
     return Sheet(cells, names, marks=None, is_named=not isinstance(frame.columns, pd.RangeIndex))
 
 
-def _parquet(path: Path) -> Sheet:
+def _parquet(path: Path) -> pd.DataFrame:
     import duckdb
 
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
@@ -66,13 +69,13 @@ def _parquet(path: Path) -> Sheet:
             table = connection.read_parquet(glob.escape(str(path.resolve())), hive_partitioning=False)
             rows, columns = table.shape
             require_memory(str(path), 24 * rows * columns)
-            cells = table.df()
+            cells: pd.DataFrame = table.df()
         except duckdb.Error as error:
             raise InputError(f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}") from error
-    return typed_sheet(cells.rename(columns={"__index_level_0__": ""}))
+    return cells.rename(columns={"__index_level_0__": ""})
 
 
-def _workbook(path: Path, target: str | None) -> Sheet:
+def _workbook(path: Path, target: str | None, end: int | None) -> Sheet:
     """The largest visible sheet, by way of text, where titles and headers are found."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -90,7 +93,7 @@ def _workbook(path: Path, target: str | None) -> Sheet:
     text = io.StringIO()
     rows = found.to_python(skip_empty_area=False)
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(_as_shown, row) for row in rows)
-    sheet = _delimited(text.getvalue().encode(), path, target, separators="\t")
+    sheet = _delimited(text.getvalue().encode(), path, target, "\t", end)
     if sheet.marks == Marks(","):  # The true numbers beside them were written with a point.
         raise InputError(f"{path} holds numbers as text with a decimal comma. Convert them to numbers.")
     # Nor do true numbers show what a comma means in a cell of text.
@@ -106,12 +109,12 @@ def _as_shown(cell: Any) -> Any:
 
 
 def _delimited(
-    data: bytes, path: Path, target: str | None, separators: str, is_as_stored: bool = False
+    data: bytes, path: Path, target: str | None, separators: str, end: int | None, is_as_stored: bool = False
 ) -> Sheet:
-    dialect = find_dialect(data, path, target, separators)
+    dialect = replace(find_dialect(data, path, target, separators), end=end)
     try:
         cells = None
-        if len(data) > _LARGE_BYTES:  # Given a path, pandas may parse on all cores.
+        if len(data) > _LARGE_BYTES and end is None:  # Given a path, pandas may parse on all cores.
             cells = _in_pieces(data, path if is_as_stored else data, dialect)
         if cells is None:
             cells = _parse(data, dialect, low_memory=False)
@@ -176,6 +179,8 @@ def _lined_up(sheet: Sheet, dialect: Dialect, data: bytes, path: Path) -> Sheet:
 
 def _parse(source: bytes | Path, dialect: Dialect, has_spaces: bool = True, **options: Any) -> pd.DataFrame:
     file: Any = _Undecoded(source) if isinstance(source, bytes) else source.resolve()
+    if dialect.end is not None:
+        options["nrows"] = dialect.end - 1 - dialect.start
     cells: pd.DataFrame = pd.read_csv(
         file,
         sep=dialect.separator,

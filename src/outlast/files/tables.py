@@ -17,8 +17,10 @@ from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.cells import Cells
 from outlast.files.dataset import Column, Dataset, Schema
-from outlast.files.sheets import Sheet, read_sheet, typed_sheet
+from outlast.files.numbers import is_number, unit_of
+from outlast.files.sheets import Sheet, read_sheet
 from outlast.files.targets import Expected, as_targets, describe
+from outlast.files.totals import totals_row
 from outlast.files.words import Words, plain_key
 
 _NUMBERS_AT_ONCE = 2**17  # Columns are interleaved in pieces that stay in the cache.
@@ -35,7 +37,7 @@ def read_table(
 ) -> Dataset:
     """A table as data. A model that remembers its columns gets those, in its own order."""
     path = source if isinstance(source, Path) else Path("the DataFrame")
-    table = _Table(read_sheet(source, target) if isinstance(source, Path) else typed_sheet(source), path)
+    table = _read(source, target, path)
     for name in [table.find(name) for name in ignore]:
         table.columns.pop(name, None)
     schema = expected.layout
@@ -56,7 +58,7 @@ def read_table(
     classes: tuple[str, ...] = ()
     if target is not None:
         cells, what = table.columns.pop(target), f"column {target!r}"
-        values = table.noted(cells, cells.values(may_mix=expected.task == "classification"))
+        values = table.noted(cells, _answers(cells, expected))
         if isinstance(values, Words) and not expected.has_model:
             cells.require_categories(values)
         targets, classes = as_targets(values, what, expected)
@@ -75,6 +77,15 @@ def read_table(
     return Dataset(inputs, targets, Schema(columns, target, classes), tuple(table.notes))
 
 
+def _read(source: Path | pd.DataFrame, target: str | None, path: Path) -> "_Table":
+    table = _Table(read_sheet(source, target), path)
+    if table.columns and (end := totals_row(list(table.columns.values()), path)):
+        # Read again, since that row's label or gaps can change a column's type.
+        table = _Table(read_sheet(source, target, end), path)
+        table.notes.append(f"Row {end} sums up the rows above it, so it was left out.")
+    return table
+
+
 def _target(table: "_Table", named: str | None, remembered: Schema) -> str | None:
     if named is not None:
         return None if named == "none" else table.find(named)
@@ -84,6 +95,12 @@ def _target(table: "_Table", named: str | None, remembered: Schema) -> str | Non
     if remembered.target in table.columns:
         return remembered.target
     return list(table.columns)[-1] if len(table.columns) > 1 else None
+
+
+def _answers(cells: Cells, expected: Expected) -> Words | NDArray[np.float64]:
+    if any(unit_of(name) and is_number(name) for name in expected.classes):  # The model knows 30% as a name.
+        return cells.words()
+    return cells.values(may_mix=expected.task == "classification")
 
 
 class _Table:
