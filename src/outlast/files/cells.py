@@ -24,18 +24,23 @@ class Cells:
 
     def __init__(self, series: "pd.Series[Any]", name: str, path: Path, marks: Marks | None) -> None:
         self.name = name
+        self.kind = series.dtype.kind
+        self._is_numeric = self.kind in "iuf"
         self._series = series
         self._path = path
         self._marks = marks
 
-    def values(self, *, may_mix: bool = False) -> Words | NDArray[np.float64]:
+    def values(self, *, may_mix: bool = False, must_keep_digits: bool = False) -> Words | NDArray[np.float64]:
         """Numbers if over a quarter of the cells are (or all, where they `may_mix`), and otherwise words."""
         numbers = self._parsed_numbers if self._is_numeric else self._written_numbers(may_mix=may_mix)
         if numbers is None:
             return self.words()
-        if not max(numbers.max(), -numbers.min()) <= _LARGEST:
+        low, high = float(numbers.min()), float(numbers.max())
+        if not max(high, -low) <= _LARGEST:
             self.require(self._series.notna().to_numpy(), f"is empty. {_ADVICE}")
             self.require(np.abs(numbers) <= _LARGEST, "is not a finite 32-bit number")
+        if must_keep_digits and _loses_digits(numbers, low, high):
+            self.refuse("has more digits than a 32-bit input holds. Subtract an offset, or --ignore it")
         return numbers
 
     def words(self) -> Words:
@@ -53,10 +58,24 @@ class Cells:
         codes, spellings = self._distinct
         return [spellings[code].strip() for code in codes]
 
+    @property
+    def spellings(self) -> list[str]:
+        """The different cells, as text."""
+        return self._factors[1]
+
+    def empty(self) -> NDArray[np.bool_]:
+        """Which cells hold nothing."""
+        return np.isnan(self._parsed_numbers) if self._is_numeric else np.asarray(pd.isna(self._series.array))
+
+    def is_blank(self) -> bool:
+        """Whether no cell holds anything."""
+        first = self._parsed_numbers[0] if self._is_numeric else self._series.array[0]
+        return pd.isna(first) is True and bool(self.empty().all())
+
     def gaps(self) -> NDArray[np.bool_]:
         """Which cells are empty or, in a column that has numbers, say that a value is missing."""
         if self._is_numeric:
-            return self._series.isna().to_numpy()
+            return self.empty()
         codes, spellings = self._factors[0], [cell.strip() for cell in self._factors[1]]
         mark = self._marks and self._marks.decimal
         has_numbers = mark and any(as_number(each, mark) is not None for each in spellings)
@@ -92,8 +111,11 @@ class Cells:
 
     def first_uses_from(self, start: int, pattern: re.Pattern[str]) -> set[int]:
         """The places from `start` on whose text matches, and stands nowhere above."""
-        texts = [] if self._is_numeric else self._texts_from(start)
-        places = (place for place, text in enumerate(texts, start) if pattern.fullmatch(text))
+        if self._is_numeric:
+            return set()
+        places = (
+            place for place, text in enumerate(self._texts_from(start), start) if pattern.fullmatch(text)
+        )
         return {place for place in places if self._factors[0][place] not in self._factors[0][:place]}
 
     def require_categories(self, words: Words) -> None:
@@ -116,10 +138,6 @@ class Cells:
         more = f" (and {others:,} more)" if others else ""
         raise InputError(f"{self._path}, row {row}{more}, column {self.name!r}: {shown} {fault}.")
 
-    @property
-    def _is_numeric(self) -> bool:
-        return self._series.dtype.kind in "iuf"
-
     @cached_property
     def _parsed_numbers(self) -> NDArray[np.float64]:
         return self._series.to_numpy(np.float64)
@@ -127,7 +145,9 @@ class Cells:
     @cached_property
     def _factors(self) -> tuple[NDArray[np.intp], list[str]]:
         """Each row's place among the different cells, and those as text. An empty cell has the place -1."""
-        codes, cells = pd.factorize(self._series.array)
+        array = self._series.array
+        is_wrapped = isinstance(array, pd.arrays.NumpyExtensionArray)  # Twice as fast without the wrapper.
+        codes, cells = pd.factorize(np.asarray(array) if is_wrapped else array)
         return codes, [str(cell) for cell in cells]
 
     @cached_property
@@ -192,3 +212,12 @@ class Cells:
                 ~is_unclear[codes],
                 "would be in the thousands, among decimals under 100. Write it as the others are written",
             )
+
+
+def _loses_digits(values: NDArray[np.float64], low: float, high: float) -> bool:
+    """Whether rounding to 32 bits moves a number by more than a hundredth of the deviation."""
+    least_deviation = (high - low) / (2 * len(values)) ** 0.5
+    if max(high, -low, 2.0**-126) * 2.0**-24 <= 0.01 * least_deviation:
+        return False
+    rounding = np.abs(values.astype(np.float32) - values).max()
+    return bool(rounding > 0.01 * values.std() > 1e-12 * abs(values[0]))

@@ -6,6 +6,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import pandas as pd
 
 from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
+from outlast.files.cells import Cells
 from outlast.files.dialect import SAMPLED_ROWS, Dialect, find_dialect
 from outlast.files.numbers import Marks, as_number, marked, marks_shown
 from outlast.files.suffixes import PARQUET, SPACED, WORKBOOKS
@@ -29,17 +31,24 @@ class Sheet:
 
     cells: pd.DataFrame
     names: list[str]
+    path: Path
     marks: Marks | None  # None where the file gives its columns types, so that text is never a number.
     is_named: bool = True
     notes: tuple[str, ...] = ()
+
+    @cached_property
+    def columns(self) -> list[Cells]:
+        """A column with no name is called by its number."""
+        named = enumerate(zip(self.names, self.cells.items(), strict=True), 1)
+        return [Cells(own, name or str(place), self.path, self.marks) for place, (name, (_, own)) in named]
 
 
 def read_sheet(path: Path | pd.DataFrame, target: str | None, end: int | None = None) -> Sheet:
     """The table above row `end`. A row that holds the name `target` is known to be its header."""
     if isinstance(path, pd.DataFrame):
-        return _typed(path, end)
+        return _typed(path, Path("the DataFrame"), end)
     if path.suffix.lower() in PARQUET:
-        return _typed(_parquet(path), end)
+        return _typed(_parquet(path), path, end)
     if path.suffix.lower() in WORKBOOKS:
         return _workbook(path, target, end)
     require_memory(str(path), 10 * path.stat().st_size)
@@ -49,7 +58,7 @@ def read_sheet(path: Path | pd.DataFrame, target: str | None, end: int | None = 
     return _delimited(data, path, target, separators, end, is_as_stored)
 
 
-def _typed(frame: pd.DataFrame, end: int | None) -> Sheet:
+def _typed(frame: pd.DataFrame, path: Path, end: int | None) -> Sheet:
     """A table whose columns have types of their own."""
     frame = frame if end is None else frame.iloc[: end - 1]
     cells = frame.set_axis(pd.RangeIndex(1, len(frame) + 1)).set_axis(range(frame.shape[1]), axis=1)
@@ -58,7 +67,7 @@ def _typed(frame: pd.DataFrame, end: int | None) -> Sheet:
         if column.dtype == object and pd.api.types.infer_dtype(column) in _NUMBERS:
             cells[place] = pd.to_numeric(column).astype(float)
     names = [tidy(str(name)) for name in frame.columns]
-    return Sheet(cells, names, marks=None, is_named=not isinstance(frame.columns, pd.RangeIndex))
+    return Sheet(cells, names, path, marks=None, is_named=not isinstance(frame.columns, pd.RangeIndex))
 
 
 def _parquet(path: Path) -> pd.DataFrame:
@@ -118,44 +127,48 @@ def _delimited(
             cells = _in_pieces(data, path if is_as_stored else data, dialect)
         if cells is None:
             cells = _parse(data, dialect, low_memory=False)
-        if _may_show_other_marks(cells, dialect.marks):
-            cells, dialect = _by_all_rows(cells, data, dialect)
     except pd.errors.ParserError as error:
         cause = str(error).rpartition("error: ")[2].strip()
         raise InputError(f"Cannot read {path} as a table: {cause}.") from error
-    cells.index += dialect.start + 1
+    sheet = _sheet(cells, dialect, data, path)
+    if _may_show_other_marks(sheet.columns, dialect.marks):
+        sheet = _sheet(*_by_all_rows(data, dialect), data, path)
+    return sheet
+
+
+def _sheet(cells: pd.DataFrame, dialect: Dialect, data: bytes, path: Path) -> Sheet:
+    cells.index = pd.RangeIndex(dialect.start + 1, dialect.start + 1 + len(cells))
     if b'"' in data:
         _require_closed_quotes(cells, dialect.separator, path)
-    if cells[0].hasnans:
-        cells = cells.dropna(how="all")
     notes = dialect.notes + ("Numbers are read with a decimal comma.",) * (dialect.marks.decimal == ",")
-    sheet = Sheet(cells, dialect.names, dialect.marks, dialect.header_cells > 0, notes)
-    if dialect.header_cells in (0, dialect.row_cells) or cells.empty:
+    sheet = Sheet(cells, dialect.names, path, dialect.marks, dialect.header_cells > 0, notes)
+    if sheet.columns[0].empty().any():
+        sheet = replace(sheet, cells=cells.dropna(how="all"))
+    if dialect.header_cells in (0, dialect.row_cells) or sheet.cells.empty:
         return sheet
     return _lined_up(sheet, dialect, data, path)
 
 
-def _may_show_other_marks(cells: pd.DataFrame, marks: Marks) -> bool:
+def _may_show_other_marks(columns: list[Cells], marks: Marks) -> bool:
     """Whether the whole file may show other marks than its first rows do."""
-    kinds = [dtype.kind for dtype in cells.dtypes]
-    if "." in marks.doubtful and "f" in kinds:
+    if "." in marks.doubtful and any(cells.kind == "f" for cells in columns):
         return True
-    texts = (str(cell) for place, kind in enumerate(kinds) if kind == "O" for cell in cells[place].unique())
+    texts = (text for cells in columns if cells.kind == "O" for text in cells.spellings)
     other = "," if marks.decimal == "." else "."
     return any(as_number(shape, other) is not None for shape in marked(texts))
 
 
-def _by_all_rows(cells: pd.DataFrame, data: bytes, dialect: Dialect) -> tuple[pd.DataFrame, Dialect]:
+def _by_all_rows(data: bytes, dialect: Dialect) -> tuple[pd.DataFrame, Dialect]:
     """The cells and their dialect, with the marks that all the numbers show."""
     written = _parse(data, dialect, dtype=object, low_memory=False)
     numbers = {place: marked(written[place].dropna()) for place in written}
     marks = marks_shown(sum(numbers.values(), Counter[str]()), dialect.separator)
-    if marks.decimal != dialect.marks.decimal:
-        cells = _parse(data, replace(dialect, marks=marks), low_memory=False)
+    dialect = replace(dialect, marks=marks)
+    cells = _parse(data, dialect, low_memory=False)
     if "." in marks.doubtful:  # As text, such numbers are refused if their column is used.
         for place in filter(numbers.get, written):
             cells[place] = written[place]
-    return cells, replace(dialect, marks=marks)
+    return cells, dialect
 
 
 def _lined_up(sheet: Sheet, dialect: Dialect, data: bytes, path: Path) -> Sheet:

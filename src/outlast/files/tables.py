@@ -78,10 +78,10 @@ def read_table(
 
 
 def _read(source: Path | pd.DataFrame, target: str | None, path: Path) -> "_Table":
-    table = _Table(read_sheet(source, target), path)
+    table = _Table(read_sheet(source, target))
     if table.columns and (end := totals_row(list(table.columns.values()), path)):
         # Read again, since that row's label or gaps can change a column's type.
-        table = _Table(read_sheet(source, target, end), path)
+        table = _Table(read_sheet(source, target, end))
         table.notes.append(f"Row {end} sums up the rows above it, so it was left out.")
     return table
 
@@ -106,19 +106,21 @@ def _answers(cells: Cells, expected: Expected) -> Words | NDArray[np.float64]:
 class _Table:
     """The `columns` that are still to be used, and `notes` on the choices made so far."""
 
-    def __init__(self, sheet: Sheet, path: Path) -> None:
+    def __init__(self, sheet: Sheet) -> None:
+        path = sheet.path
         if sheet.cells.empty:
             raise InputError(f"There are no rows of data in {path}.")
         self._path = path
         self.is_named = sheet.is_named
         self.notes = list(sheet.notes)
         self.columns: dict[str, Cells] = {}
-        for place, (name, (_, series)) in enumerate(zip(sheet.names, sheet.cells.items(), strict=True), 1):
-            cells = Cells(series, name or str(place), path, sheet.marks)
-            if series.array[:1].isna()[0] and series.isna().all():
+        for place, (name, cells) in enumerate(zip(sheet.names, sheet.columns, strict=True), 1):
+            if cells.is_blank():
                 self.notes += [f"Column {name!r} is empty and was left out."] if name else []
-            elif not name and series.isna().mean() > 0.5:
-                raise InputError(f"Row {series.dropna().index[0]} of {path} has more cells than the others.")
+            elif not name and cells.empty().mean() > 0.5:
+                raise InputError(
+                    f"Row {cells.row_numbers[~cells.empty()][0]} of {path} has more cells than the others."
+                )
             elif not name and self.is_named and cells.identifies_rows():
                 self.notes.append(f"Unnamed column {place} only numbers the rows, so it was left out.")
             elif cells.name in self.columns:
@@ -204,7 +206,7 @@ class _Table:
         return cells.texts()
 
     def _fresh(self, cells: Cells) -> tuple[Column, NDArray[Any]]:
-        name, values = cells.name, self.noted(cells, cells.values())
+        name, values = cells.name, self.noted(cells, cells.values(must_keep_digits=True))
         if isinstance(values, Words):
             cells.require_categories(values)
             categories = values.names
@@ -212,8 +214,6 @@ class _Table:
             return Column(name, categories), values.codes
         if cells.counts_rows():
             self.notes.append(f"Column {name!r} counts the rows. If it is no measurement, --ignore it.")
-        if _loses_digits(values):
-            cells.refuse("has more digits than a 32-bit input holds. Subtract an offset, or --ignore it")
         return Column(name), values
 
     def _as_before(self, column: Column) -> NDArray[Any]:
@@ -239,13 +239,3 @@ def _side_by_side(columns: Sequence[Column], values: list[NDArray[Any]], path: P
             by_input.append(np.arange(categories)[:, None] == piece if categories else piece)
         inputs[start : start + step] = np.concatenate(by_input, dtype=np.float32).T
     return inputs
-
-
-def _loses_digits(values: NDArray[np.float64]) -> bool:
-    """Whether rounding to 32 bits moves a number by more than a hundredth of the deviation."""
-    low, high = values.min(), values.max()
-    least_deviation = (high - low) / (2 * len(values)) ** 0.5
-    if max(high, -low, 2.0**-126) * 2.0**-24 <= 0.01 * least_deviation:
-        return False
-    rounding = np.abs(values.astype(np.float32) - values).max()
-    return bool(rounding > 0.01 * values.std() > 1e-12 * abs(values[0]))
