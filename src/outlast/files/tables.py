@@ -36,8 +36,7 @@ def read_table(
     drop_incomplete: bool,
 ) -> Dataset:
     """A table as data. A model that remembers its columns gets those, in its own order."""
-    path = source if isinstance(source, Path) else Path("the DataFrame")
-    table = _read(source, target, path)
+    table = _read(source, target)
     for name in [table.find(name) for name in ignore]:
         table.columns.pop(name, None)
     schema = expected.layout
@@ -64,7 +63,9 @@ def read_table(
         targets, classes = as_targets(values, what, expected)
         table.notes.append(describe(what, classes))
     if not table.columns:
-        raise InputError(f"{path} has no columns left for inputs. If it has no target, say --target none.")
+        raise InputError(
+            f"{table.path} has no columns left for inputs. If it has no target, say --target none."
+        )
 
     inputs: Inputs
     columns: tuple[Column, ...] = ()
@@ -77,9 +78,9 @@ def read_table(
     return Dataset(inputs, targets, Schema(columns, target, classes), tuple(table.notes))
 
 
-def _read(source: Path | pd.DataFrame, target: str | None, path: Path) -> "_Table":
+def _read(source: Path | pd.DataFrame, target: str | None) -> "_Table":
     table = _Table(read_sheet(source, target))
-    if table.columns and (end := totals_row(list(table.columns.values()), path)):
+    if table.columns and (end := totals_row(list(table.columns.values()), table.path)):
         # Read again, since that row's label or gaps can change a column's type.
         table = _Table(read_sheet(source, target, end))
         table.notes.append(f"Row {end} sums up the rows above it, so it was left out.")
@@ -110,7 +111,7 @@ class _Table:
         path = sheet.path
         if sheet.cells.empty:
             raise InputError(f"There are no rows of data in {path}.")
-        self._path = path
+        self.path = path
         self.is_named = sheet.is_named
         self.notes = list(sheet.notes)
         self.columns: dict[str, Cells] = {}
@@ -144,7 +145,7 @@ class _Table:
         """Leave out the rows that lack a value in any of these columns."""
         is_whole = ~np.any([self.columns[name].gaps() for name in names], axis=0)
         if not is_whole.any():
-            raise InputError(f"Every row of {self._path} lacks a value. Leave a column out with --ignore.")
+            raise InputError(f"Every row of {self.path} lacks a value. Leave a column out with --ignore.")
         if not is_whole.all():
             rows = listing(self.columns[names[0]].row_numbers[~is_whole], 10)
             self.notes.append(f"{(~is_whole).sum():,} rows lack a value and were left out: {rows}.")
@@ -162,7 +163,7 @@ class _Table:
         names = [column.name for column in schema.columns]
         if len(self.columns) != len(names):
             raise InputError(
-                f"{self._path} has no header, and {len(self.columns)} columns of inputs where the model "
+                f"{self.path} has no header, and {len(self.columns)} columns of inputs where the model "
                 f"takes {len(names)}: {listing(names)}."
             )
         self.notes.append(f"The columns were taken for the model's, in its order: {listing(names)}.")
@@ -173,7 +174,7 @@ class _Table:
         """The column of this name, whatever its letter case and spacing."""
         alike = [own for own in self.columns if plain_key(own).casefold() == plain_key(name).casefold()]
         if name not in alike and len(alike) != 1:
-            raise InputError(f"There is no column {name!r} in {self._path}. It has: {listing(self.columns)}.")
+            raise InputError(f"There is no column {name!r} in {self.path}. It has: {listing(self.columns)}.")
         return name if name in alike else alike[0]
 
     def noted(self, cells: Cells, values: Words | NDArray[Any]) -> Words | NDArray[Any]:
@@ -193,14 +194,14 @@ class _Table:
         else:
             fresh = list(map(self._fresh, self.columns.values()))
             columns, values = tuple(column for column, _ in fresh), [own for _, own in fresh]
-        return torch.from_numpy(_side_by_side(columns, values, self._path)), columns
+        return torch.from_numpy(_side_by_side(columns, values, self.path)), columns
 
     def texts(self) -> list[str]:
         """The one column that is left, for a tokenizer."""
         cells, *others = self.columns.values()
         if others:
             raise InputError(
-                f"A text model reads one column, but {self._path} has the inputs {listing(self.columns)}. "
+                f"A text model reads one column, but {self.path} has the inputs {listing(self.columns)}. "
                 "Leave the others out with --ignore."
             )
         return cells.texts()
