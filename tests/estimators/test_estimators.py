@@ -65,6 +65,18 @@ def test_an_outlier_a_constant_column_and_four_rows_are_learnt_by_default():
     assert MLPClassifier(random_state=0).fit(corners, [0, 1, 1, 0]).score(corners, [0, 1, 1, 0]) == 1
 
 
+def test_rare_classes_and_rare_large_targets_count_in_full():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4000, 10))
+    claims = rng.random(len(x)) < 1 / (1 + np.exp(4 - x[:, 0]))
+    costs = claims * rng.gamma(4, 500, len(x))
+    chances = MLPClassifier(random_state=0).fit(x, claims).predict_proba(x)[:, 1]
+    assert chances.mean() == pytest.approx(claims.mean(), rel=0.05)
+    assert MLPRegressor(random_state=0).fit(x, costs).predict(x).mean() == pytest.approx(
+        costs.mean(), rel=0.05
+    )
+
+
 def test_a_grid_search_over_a_pipeline_with_a_data_frame_and_text_labels():
     table, labels = pd.DataFrame(X).add_prefix("x"), pd.Series(np.array(["é", "b", "a"])[Y])
     grid = {"mlpclassifier__wear": [None, dead(1.0)]}

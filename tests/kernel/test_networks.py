@@ -71,6 +71,7 @@ LOSSES = {
         ((20, 5, 18, 3), nn.Tanh, nn.Identity, "cross_entropy", 16, Learning(0.1, anneal_until=STEPS)),
         ((6, 40, 17, 20), nn.ReLU, nn.Identity, "cross_entropy", 2, Learning(0.1, max_norm=0.3)),
         ((33, 18, 2), nn.LeakyReLU, nn.Identity, "binary_cross_entropy", 1, Learning(0.1, 0.5, max_norm=1)),
+        ((6, 9, 3), nn.Tanh, nn.Identity, "squared", 2, Learning(0.1, anneal_until=STEPS, max_step=0.03)),
         ((5, 4), None, nn.Identity, "squared", 3, Learning(0.05, weight_decay=0.1)),
     ],
 )
@@ -94,9 +95,11 @@ def test_learning_agrees_with_autograd(sizes, hidden, last, loss, runs, learning
                 damaged.advance(step)
                 optimiser.zero_grad()
                 loss_of(model(x[[row]]), y[[row]]).backward()
-                nn.utils.clip_grad_norm_(model.parameters(), learning.max_norm or 1e9)
                 share = 1 - step / (learning.anneal_until or np.inf)
-                optimiser.param_groups[0]["lr"] = learning.learning_rate * share
+                optimiser.param_groups[0]["lr"] = rate = learning.learning_rate * share
+                nn.utils.clip_grad_norm_(
+                    model.parameters(), learning.max_norm or (learning.max_step or 1e9) / rate
+                )
                 optimiser.step()
             damaged.advance(STEPS)
             np.testing.assert_allclose(networks.outputs(x)[run, 0], reading(model(x)).detach(), atol=1e-4)

@@ -82,7 +82,12 @@ def test_it_learns_soft_graded_and_real_targets(targets, loss, reading, batch_si
 
 @pytest.mark.parametrize("wear", [None, dead(0.2), dead(0.2, "nodes")])
 @pytest.mark.parametrize(
-    "rule", [Backprop(0.05, 0.5, weight_decay=0.01), Backprop(0.2, loss=None, anneal=True, max_norm=0.5)]
+    "rule",
+    [
+        Backprop(0.05, 0.5, weight_decay=0.01),
+        Backprop(0.2, loss=None, anneal=True, max_norm=0.5),
+        Backprop(0.2, anneal=True, max_step=0.05),
+    ],
 )
 def test_the_kernel_is_picked_and_gives_what_autograd_gives(rule, wear, monkeypatch):
     data = [(X[rows], LABELS[rows]) for rows in (slice(20), slice(20, 40), slice(40, 55))]

@@ -82,7 +82,7 @@ class PaperFeedback(Feedback):
         if not is_plain(rule):
             raise InputError(
                 "The paper's feedback takes plain steps on the squared error: "
-                "its rule can have no other loss, and no anneal, max_norm or clip."
+                "its rule can have no other loss, and no anneal, max_norm, max_step or clip."
             )
         self.optimiser = rule.optimiser(self.weights)
 
@@ -117,7 +117,7 @@ def check_labels(labels: Tensor | None, answer: Tensor) -> None:
 
 def is_plain(rule: Rule) -> bool:
     """Whether a rule asks for nothing but its optimiser's steps."""
-    return rule.loss in (None, "squared") and not (rule.anneal or rule.max_norm or rule.clip)
+    return rule.loss in (None, "squared") and not (rule.anneal or rule.max_norm or rule.max_step or rule.clip)
 
 
 def member_outputs(cluster: Cluster, inputs: Inputs) -> Tensor:

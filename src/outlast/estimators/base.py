@@ -27,7 +27,9 @@ from outlast.training.train import train
 FLOATS = [np.float64, np.float32]
 _BYTES_AT_ONCE, _FEWEST_AT_ONCE = 2**20, 256  # Of a layer's activations, which stay in the cache; and rows.
 _RATE = 0.015  # For each row in a batch.
-_MAX_NORM = 5.0  # So that no outlier or learning rate can make training diverge.
+# Steps are capped so that no outlier can make training diverge. A cap that still bit at the end would count
+# rare classes and large targets for less, so it must be loose unless the rate falls.
+_STEP_PER_RATE, _STEADY_STEP = 5.0, 0.3
 
 
 @dataclass(eq=False, repr=False)
@@ -135,8 +137,9 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
             rate = min(_RATE * self.batch_size, 0.3) * (1 - min(self.momentum, 0.99))
         if decay is None:  # A normal prior on each weight. A unit one is too strong for a handful of rows.
             decay = max(1 / max(rows, 300), self._caution / rows)
+        step = max(_STEP_PER_RATE * rate, 0 if anneal else _STEADY_STEP)
         return Backprop(
-            rate, self.momentum, loss=self._loss, anneal=anneal, weight_decay=decay, max_norm=_MAX_NORM
+            rate, self.momentum, loss=self._loss, anneal=anneal, weight_decay=decay, max_step=step
         )
 
     def _after_learning(self, inputs: Tensor) -> None:

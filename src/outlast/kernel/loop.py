@@ -135,13 +135,14 @@ def _answer(layers: Any, first: Any, pattern: Any, settings: Any) -> None:
 
 
 @inlined
-def _find_gradients(layers: Any, first: Any, pattern: Any, settings: Any, wanted: Any) -> None:
-    capped = settings.max_norm < np.inf
+def _find_gradients(layers: Any, first: Any, pattern: Any, settings: Any, wanted: Any, rate: Any) -> None:
+    cap = min(settings.max_norm, settings.max_step / rate)
+    capped = cap < np.inf
     for member in range(settings.members):
         net = _member(first, member, settings)
         backward(layers, net, wanted)
         if capped or settings.weights_fail or settings.nodes_fail or settings.members > 1:
-            limit_gradient(layers, net, pattern, settings.max_norm, capped and settings.weights_fail)
+            limit_gradient(layers, net, pattern, cap, capped and settings.weights_fail)
 
 
 @inlined
@@ -230,10 +231,11 @@ def present(layers: Any, settings: Any, block: Any, stretch: Any, records: Any, 
         if not learns:
             continue
 
-        _find_gradients(layers, first, pattern, settings, pattern + layers[0].fan if taught else verdict)
+        rate = np.float32(settings.learning_rate * max(1 - settings.annealing * time, 0.0))
+        wanted = pattern + layers[0].fan if taught else verdict
+        _find_gradients(layers, first, pattern, settings, wanted, rate)
         if fresh is not None:
             _mend(block.state, fresh)
-        rate = np.float32(settings.learning_rate * max(1 - settings.annealing * time, 0.0))
         for member in range(settings.members):
             net = _member(first, member, settings)
             descend(layers, net, pattern, rate, settings)

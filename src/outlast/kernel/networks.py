@@ -184,6 +184,7 @@ class Networks:
             momentum=float(learning.momentum),
             weight_decay=float(learning.weight_decay),
             max_norm=float(learning.max_norm or math.inf),
+            max_step=float(learning.max_step or math.inf),
         )
 
     def _answers(self, x: ArrayLike, voices: range) -> NDArray[np.float32]:

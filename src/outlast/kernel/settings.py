@@ -23,7 +23,8 @@ class Learning:
 
     Where there is no teacher, `feedback` supplies the target: "judge" is the judge's output, "sharpened"
     that output squared and scaled to sum to 1, and "none" takes no step. The learning rate falls in a
-    straight line from time 0 to nothing at `anneal_until`. `max_norm` caps the gradient's length.
+    straight line from time 0 to nothing at `anneal_until`. `max_norm` caps the gradient's length, and
+    `max_step` that length times the rate of the moment.
     """
 
     learning_rate: float
@@ -33,13 +34,14 @@ class Learning:
     anneal_until: int | None = None
     weight_decay: float = 0.0
     max_norm: float | None = None
+    max_step: float | None = None
 
     def __post_init__(self) -> None:
         require_positive("learning_rate", self.learning_rate)
         require_between("momentum", self.momentum, 0, 1)
         require_between("weight_decay", self.weight_decay, 0)
         require_choice("feedback", self.feedback, FEEDBACKS)
-        for name in ("anneal_until", "max_norm"):
+        for name in ("anneal_until", "max_norm", "max_step"):
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name))
 
@@ -61,3 +63,4 @@ class Settings(NamedTuple):
     momentum: float = 0.0
     weight_decay: float = 0.0
     max_norm: float = float("inf")
+    max_step: float = float("inf")

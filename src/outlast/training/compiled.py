@@ -41,6 +41,7 @@ def _train_group(replicas: list[Replica], course: Course, rule: Backprop) -> Non
         anneal_until=steps if rule.anneal else None,
         weight_decay=rule.weight_decay,
         max_norm=rule.max_norm,
+        max_step=rule.max_step,
     )
     before = networks.weights()
     networks.present(Patterns(x, y, order), steps, learning)

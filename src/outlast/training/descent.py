@@ -18,7 +18,6 @@ class Descent:
 
     def __init__(self, course: Course, replicas: Sequence[Replica], optimiser: torch.optim.Optimizer) -> None:
         self._rule = course.rule
-        self._max_norm = course.rule.max_norm or math.inf
         self._steps = course.steps(replicas[0].rows)
         self._under_failures = course.has_failures(replicas)
         self._networks = [trainable(replica.model) for replica in replicas]
@@ -29,9 +28,9 @@ class Descent:
         """Before a step: set its rate, and limit each network's gradient."""
         if self._rule.anneal:
             self._group["lr"] = self._rule.learning_rate * (1 - step / self._steps)
-        is_limited = self._under_failures or self._rule.max_norm is not None
-        if is_limited and not _length(_gradients(self._group["params"])) < self._max_norm:
-            self._overflows += [self._limit(_gradients(network)) for network in self._networks]
+        cap = min(self._rule.max_norm or math.inf, (self._rule.max_step or math.inf) / self._group["lr"])
+        if (self._under_failures or cap < math.inf) and not _length(_gradients(self._group["params"])) < cap:
+            self._overflows += [_limit(_gradients(network), cap) for network in self._networks]
 
     def clip(self, *_: Any) -> None:
         """After a step: cut each tensor of links back to `clip` times its root mean square."""
@@ -48,14 +47,15 @@ class Descent:
         if stalled or not (self._under_failures or math.isfinite(_length(self._group["params"]))):
             raise diverged(self._rule)
 
-    def _limit(self, gradients: list[Tensor]) -> bool:
-        """Cap a gradient's length. Say whether it was infinite or NaN, in which case it becomes zero."""
-        length = _length(gradients)
-        if not math.isfinite(length):
-            torch._foreach_zero_(gradients)
-        elif length > self._max_norm:
-            torch._foreach_mul_(gradients, self._max_norm / length)
-        return not math.isfinite(length)
+
+def _limit(gradients: list[Tensor], cap: float) -> bool:
+    """Cap a gradient's length. Say whether it was infinite or NaN, in which case it becomes zero."""
+    length = _length(gradients)
+    if not math.isfinite(length):
+        torch._foreach_zero_(gradients)
+    elif length > cap:
+        torch._foreach_mul_(gradients, cap / length)
+    return not math.isfinite(length)
 
 
 def diverged(rule: Rule) -> InputError:

@@ -1,7 +1,7 @@
 """Learning rules: what is minimised, and how each step is taken."""
 
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ class Rule(ABC):
 
     `loss` is "cross_entropy", "binary_cross_entropy" (both on logits), "squared" (half the sum over outputs)
     or a function of outputs and targets; None means cross-entropy for labels and squared error otherwise.
-    With `anneal` the learning rate falls in a straight line to 0. `max_norm` caps the gradient's length.
+    With `anneal` the learning rate falls in a straight line to 0. `max_norm` caps the gradient's length, and
+    `max_step` that length times the rate of the moment.
     After each step, `clip` cuts every tensor of links back to that many times its root mean square.
     """
 
@@ -27,6 +28,7 @@ class Rule(ABC):
     anneal: bool = False
     weight_decay: float = 0.0
     max_norm: float | None = None
+    max_step: float | None = field(default=None, repr=False)  # Saved healers know a rule by its repr.
     clip: float | None = None
 
     def __post_init__(self) -> None:
@@ -34,8 +36,9 @@ class Rule(ABC):
         require_between("weight_decay", self.weight_decay, 0)
         if not (self.loss is None or callable(self.loss)):
             require_choice("loss", self.loss, LOSSES)
-        if self.max_norm is not None:
-            require_positive("max_norm", self.max_norm)
+        for name in ("max_norm", "max_step"):
+            if getattr(self, name) is not None:
+                require_positive(name, getattr(self, name))
         if self.clip is not None:
             require_between("clip", self.clip, 1)
 
