@@ -125,6 +125,44 @@ def test_a_layer_called_alone_is_protected(code):
         assert torch.equal(model[0].forward(X), healthy)
 
 
+class Constrained(nn.Linear):
+    def __init__(self, constrain):
+        super().__init__(6, 3)
+        self.constrain = constrain
+
+    def forward(self, x):
+        self.constrain(self.weight)
+        return super().forward(x)
+
+
+@both_codes
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("layer", "batches"),
+    [
+        (lambda: nn.Embedding(9, 4, max_norm=1.0, _weight=X[:9, :4] * torch.arange(9)[:, None]), range(9)),
+        (lambda: Constrained(lambda weight: weight.data.clamp_(-0.1, 0.1)), X),
+        (lambda: Constrained(lambda weight: setattr(weight, "data", weight.data.renorm(2, 0, 0.1))), X),
+    ],
+)
+def test_a_layer_that_writes_to_its_own_weight_keeps_its_code(code, mode, layer, batches):
+    plain = layer()
+    model = tough(code, plain)
+    with mode():
+        for batch in [*map(torch.as_tensor, batches)] * 2:
+            torch.testing.assert_close(model(batch), plain(batch), atol=0.003, rtol=0)
+    assert scrub(model) == 0
+
+
+@both_codes
+def test_sound_words_are_not_copied_for_a_layer_that_only_reads(code):
+    model, used = tough(code), []
+    model[1].register_forward_hook(lambda *_: used.append(model[0].weight))
+    with torch.inference_mode():
+        model(X), model(X)
+    assert used[1] is model[0].weight
+
+
 @both_codes
 @pytest.mark.parametrize("optimiser", [torch.optim.Adam, torch.optim.LBFGS])
 @pytest.mark.parametrize("stuck", [0, 12])

@@ -108,7 +108,7 @@ class _Reading:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The compiler traces neither threads nor locks, and its graphs need none.
         reader = None if torch.compiler.is_dynamo_compiling() else get_ident()
-        readings = [(store, store.read()) for store in self.stores if reader not in store.readers]
+        readings = [(store, store.lend()) for store in self.stores if reader not in store.readers]
         if not readings:
             return self._forward(args, kwargs)
         lock = nullcontext() if reader is None else _SHADOWS
@@ -116,7 +116,10 @@ class _Reading:
             with lock:
                 for store, weights in readings:
                     store.show(weights, reader)
-            return self._forward(args, kwargs)
+            output = self._forward(args, kwargs)
+            for store, weights in readings:
+                store.inspect(weights)
+            return output
         finally:
             with lock:
                 for store, _ in readings:

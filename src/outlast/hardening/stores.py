@@ -33,10 +33,12 @@ class Store:
         self.scrub_every: float | None = None
         self.sealed = True
         self.readers: set[int | None] = set()  # The threads that are in a pass.
+        self._harmless_modes: set[bool] = set()  # Of `training`: those in which a pass wrote nothing.
+        self._on_trial: Tensor | None = None
         follow(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, readers=set())
+        vars(self).update(state, readers=set(), _harmless_modes=set(), _on_trial=None)
         follow(self)
 
     @property
@@ -65,6 +67,25 @@ class Store:
             return weights + (finite - finite.detach())
         return weights
 
+    def lend(self) -> Tensor:
+        """`read`, for a pass. A write would break the code, so a layer that may write gets a copy."""
+        weights = self.read()
+        is_safe = self.code is None or not self.sealed or self.places[0][0].training in self._harmless_modes
+        if is_safe or weights is not self.words or not self._on_host():
+            return weights
+        needs_gradient = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_gradient):  # So that it counts writes.
+            self._on_trial = copy = weights.clone()
+        return copy
+
+    def inspect(self, lent: Tensor) -> None:
+        """After a whole pass: if it left its copy alone, the next need none."""
+        module, name = self.places[0]
+        was_tried = lent is self._on_trial is vars(module)[name]  # Another thread may have shown its own.
+        # A write through `.data` is not counted, and shows only in the values.
+        if was_tried and not lent._version and torch.equal(lent, self.words):
+            self._harmless_modes.add(module.training)
+
     def show(self, weights: Tensor, reader: int | None) -> None:
         """Shadow the parameter with what it reads as, until every reader has called `hide`."""
         self.readers.add(reader)
@@ -75,6 +96,7 @@ class Store:
         """End one thread's pass."""
         self.readers.discard(reader)
         if not self.readers:
+            self._on_trial = None
             for module, name in self.places:
                 module.__dict__.pop(name, None)
 
@@ -87,6 +109,7 @@ class Store:
 
     def seal(self) -> None:
         """Take the words for new weights: hold them to the limit, and give them their check bits."""
+        self._harmless_modes.clear()  # A layer's constraint may bite on the new weights.
         code, words = self.code if self.sealed else None, self.words.detach()
         weights = words if self.limit is None else words.clamp(-self.limit, self.limit)
         # One write, so that a pass in another thread meets no word that is half done.
