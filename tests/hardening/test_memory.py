@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from outlast import BitFlip, Exactly, InputError, Saturated, Schedule, StuckBit, Wear, calling, damage
+from outlast.copying import copied
 from outlast.hardening.description import attach, describe, storage_bytes
 from outlast.hardening.guards import GuardWeights
 from outlast.hardening.memory import unsealed
@@ -123,6 +125,21 @@ def test_a_layer_called_alone_is_protected(code):
     healthy = model[0](X)
     with damage(model, flips((0, "0.weight", 1, 30))):
         assert torch.equal(model[0].forward(X), healthy)
+
+
+@pytest.mark.parametrize("method", ["spare-bits", "secded", "guard-weights"])
+@pytest.mark.parametrize(
+    "hooked", [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), nn.utils.spectral_norm]
+)
+def test_a_weight_that_a_hook_makes_is_protected_in_the_outermost_layer(method, hooked):
+    with calling.seeded(0):
+        plain = hooked(nn.Linear(6, 3)).eval()
+    place = divmod(int(plain.weight_orig.abs().argmax()), 6)
+    model = copied(tough(method, plain))
+    model.weight_orig.data.view(torch.int32)[place] ^= 1 << 30
+    if method == "guard-weights":
+        plain.weight_orig.data[place] = 0
+    torch.testing.assert_close(model(X), plain(X), atol=0.01, rtol=0)
 
 
 class Constrained(nn.Linear):

@@ -40,9 +40,14 @@ def protect(model: nn.Module, names: Iterable[str]) -> list[Store]:
     # Every enclosing module reads, since any may be called alone, or use a child's weight without calling it.
     for module in model.modules():
         if inside := [known[id(each)] for each in module.parameters() if id(each) in known]:
-            if not isinstance(vars(module).get("forward"), _Reading):
-                vars(module)["forward"] = _Reading(module)
-            vars(module)["forward"].stores = inside
+            # Hooks run outside `forward`, and pruning's, for one, makes the weight from the parameters.
+            has_hooks = bool(module._forward_pre_hooks or module._forward_hooks)
+            for method in ["forward", *["_call_impl"] * has_hooks]:
+                if not isinstance(vars(module).get(method), _Reading):
+                    vars(module)[method] = _Reading(module, method)
+            for reading in vars(module).values():
+                if isinstance(reading, _Reading):
+                    reading.stores = inside
     return [known[key] for key in keys]
 
 
@@ -89,16 +94,18 @@ def _fail_in_many_ways(stores: list[Store]) -> bool:
 
 
 class _Reading:
-    """A module's `forward`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls."""
+    """A module's `method`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls."""
 
-    def __init__(self, module: nn.Module) -> None:
+    _method = "forward"  # For pickles that name none.
+
+    def __init__(self, module: nn.Module, method: str) -> None:
         self.stores: list[Store] = []
-        self._module, self._replaced = module, vars(module).get("forward")
+        self._module, self._method, self._replaced = module, method, vars(module).get(method)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The forward underneath. Export and text generation read its signature through this name."""
-        return self._replaced or MethodType(type(self._module).forward, self._module)
+        return self._replaced or MethodType(getattr(type(self._module), self._method), self._module)
 
     @property
     def __code__(self) -> CodeType:
@@ -128,4 +135,4 @@ class _Reading:
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._replaced is not None:
             return self._replaced(*args, **kwargs)
-        return type(self._module).forward(self._module, *args, **kwargs)
+        return getattr(type(self._module), self._method)(self._module, *args, **kwargs)
