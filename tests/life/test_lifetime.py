@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.stats import fisher_exact
 from torch import nn
 from torch.nn import functional as F
 
@@ -334,3 +335,18 @@ def test_of_two_designs_that_last_alike_the_more_accurate_is_recommended(members
     cheaper = replace(plain, compute=0.5, scores=plain.scores - 0.02)
     assert verdict.recommended([cheaper, plain]) is plain
     assert verdict.recommended([plain, equal := replace(plain, compute=0.5)]) is equal
+
+
+@pytest.mark.parametrize(("survivors", "chosen"), [((4, 2), "long"), ((7, 0), "lucky")])
+def test_survivors_outrank_a_longer_life_only_beyond_chance(survivors, chosen, members, blobs):
+    plain = lifetime(members[0], blobs, strategies=["single"], runs=16, horizon=640)["single"]
+
+    def lives(name, survivors, median):
+        censored = np.arange(16) < survivors
+        strategy = replace(plain.strategy, name=name)
+        return replace(plain, strategy=strategy, censored=censored, times=np.where(censored, 640.0, median))
+
+    both = list(map(lives, ["lucky", "long"], survivors, [200, 400]))
+    differ = fisher_exact([[each, 16 - each] for each in survivors]).pvalue < 0.05
+    assert verdict.recommended(both).name == chosen == ("lucky" if differ else "long")
+    assert [each.name for each in both if verdict.is_efficient(each, both)] == [chosen]

@@ -11,7 +11,7 @@ from outlast.faults.timing import FIT
 from outlast.faults.wear import Wear
 from outlast.life.strategies import Strategy
 from outlast.stats.estimate import Estimate
-from outlast.stats.rates import bounded_mean
+from outlast.stats.rates import bounded_mean, difference
 from outlast.stats.survival import median_is_censored, median_life, ratio_of_medians
 
 
@@ -95,7 +95,7 @@ class Lives:
         """The score as it enters service."""
         return float(self.scores[0, 0])
 
-    @property
+    @cached_property
     def outlived_horizon(self) -> bool:
         """Whether so many runs survived that `life` and `time` are only lower bounds."""
         return median_is_censored(self.times, self.censored)
@@ -105,15 +105,16 @@ class Lives:
         """The number of runs that were still working at the horizon."""
         return int(self.censored.sum())
 
-    @property
+    @cached_property
     def survival(self) -> Estimate:
         """The chance of still working at the horizon."""
         return bounded_mean(self.censored)
 
-    @property
-    def merit(self) -> tuple[int, float]:
-        """What strategies are ranked by: survivors, then the median time."""
-        return self.survivors, self.time.value
+    def survives_less(self, other: "Lives") -> bool:
+        """Whether fewer runs survive: beyond chance, unless the other's median is only a bound."""
+        if other.outlived_horizon:
+            return self.survivors < other.survivors
+        return difference(other.survival, self.survival).low > 0
 
     def ratio_to(self, other: "Lives") -> Estimate:
         """This strategy's life over another's."""

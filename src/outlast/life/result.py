@@ -121,6 +121,7 @@ class Lifetime(Result):
 
     def _figures(self) -> dict[str, dict[str, Any]]:
         tmr, everyone, found = self.strategies.get("tmr"), list(self.strategies.values()), {}
+        merits = {each.name: verdict.merit(each, everyone) for each in everyone}
         for name, lives in self.strategies.items():
             estimates = {"life": lives.life, "time": lives.time, "survival": lives.survival}
             if self.settings.hours:
@@ -136,7 +137,7 @@ class Lifetime(Result):
                 "healthy_score": lives.healthy_score,
                 "hardened_by": lives.hardened_by,
                 "scrub_every": lives.scrub_every,
-                "rank": 1 + sum(other.merit > lives.merit for other in everyone),
+                "rank": 1 + sum(other > merits[name] for other in merits.values()),
                 "efficient": verdict.is_efficient(lives, everyone),
             }
         return found

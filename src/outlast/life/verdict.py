@@ -10,14 +10,21 @@ from outlast.life.strategies import STRATEGIES
 _NEAR_ENOUGH, _SAME_SCORE = 0.95, 0.005
 
 
+def merit(lives: Lives, everyone: Sequence[Lives]) -> tuple[bool, float, int]:
+    """What strategies rank by: that no product survives more, then the median time, then survivors."""
+    is_outlived = any(lives.survives_less(other) for other in everyone if not other.strategy.teacher)
+    return not is_outlived, lives.time.value, lives.survivors
+
+
 def does_as_well(lives: Lives, best: Lives) -> bool:
-    """Whether as many runs survive, and the median life is within a twentieth."""
-    return lives.survivors >= best.survivors and lives.time.value >= _NEAR_ENOUGH * best.time.value
+    """Whether it survives no less, and the median life is within a twentieth."""
+    return not lives.survives_less(best) and lives.time.value >= _NEAR_ENOUGH * best.time.value
 
 
 def recommended(lives: Sequence[Lives]) -> Lives | None:
     """Among those that do as well as the best: the least storage, then the best score, then least compute."""
-    products = sorted((each for each in lives if not each.strategy.teacher), key=_merit, reverse=True)
+    products = [each for each in lives if not each.strategy.teacher]
+    products.sort(key=lambda each: merit(each, lives), reverse=True)
     good = [each for each in products if does_as_well(each, products[0])]
     small = [each for each in good if each.storage_bytes == min(other.storage_bytes for other in good)]
     best_score = max((each.healthy_score for each in small), default=0)
@@ -27,11 +34,12 @@ def recommended(lives: Sequence[Lives]) -> Lives | None:
 
 def is_efficient(lives: Lives, everyone: Sequence[Lives]) -> bool:
     """Whether no other product lasts as long for no more storage and no more compute."""
+    own = merit(lives, everyone)
     return not lives.strategy.teacher and not any(
-        other.merit >= lives.merit
+        (theirs := merit(other, everyone)) >= own
         and other.storage_bytes <= lives.storage_bytes
         and other.compute <= lives.compute
-        and (other.merit, _cost(other)) != (lives.merit, _cost(lives))
+        and (theirs, _cost(other)) != (own, _cost(lives))
         for other in everyone
         if not other.strategy.teacher
     )
@@ -129,7 +137,8 @@ def _every(inputs: float, settings: Settings) -> str:
 
 def _one_network_will_do(everyone: Sequence[Lives]) -> bool:
     healers = [each for each in everyone if each.strategy.feedback == "anchors" and not each.strategy.teacher]
-    best = max((each for each in healers if each.members > 1), key=_merit, default=None)
+    clusters = [each for each in healers if each.members > 1]
+    best = max(clusters, key=lambda each: merit(each, clusters), default=None)
     # Where healing gains nothing over some design without it, it has not been put to the test.
     if best is None or all(does_as_well(each, best) for each in everyone if not each.strategy.feedback):
         return False
@@ -154,10 +163,6 @@ def _lasts(lives: Lives, settings: Settings) -> str:
         f"keeps working until {_percent(lives.life.value)} of its components have failed, after {duration}"
     )
     return f"finished the mission in only {survived}, and {lasts}" if settings.hours else lasts
-
-
-def _merit(lives: Lives) -> tuple[int, float]:
-    return lives.merit
 
 
 def _percent(share: float) -> str:
