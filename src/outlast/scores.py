@@ -1,5 +1,7 @@
 """How good a model's outputs are: accuracy for whole-number targets, R² for real ones."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ WORST_R2 = -1.0
 HUGE = 1e19  # Its square overflows a float32. A flipped exponent gives such numbers.
 UNLABELLED = -100  # PyTorch's mark for a position, such as padding, that cross-entropy leaves out.
 TASKS = ("classification", "regression")
+# Beyond this many outputs, those whose deviations are mostly within this factor are pixels or samples.
+_FEW_OUTPUTS, _ONE_UNIT = 24, 10
 
 
 class Scorer:
@@ -18,38 +22,43 @@ class Scorer:
 
     A non-finite output is always wrong. A classifier with one output is read as a probability if its
     healthy outputs all lie in [0, 1], and as a logit otherwise. `balanced` weighs all classes alike.
-    `constant` is the score of the best answer that ignores the input.
+    `constant` is the score of the best answer that ignores the input. Targets that are UNLABELLED or NaN
+    are left out.
     """
 
     def __init__(self, targets: Tensor, healthy: Tensor, balanced: bool = False) -> None:
-        self.classifies = not targets.is_floating_point()
+        self.classifies, self.balanced = not targets.is_floating_point(), balanced
         self.name = "balanced " * balanced + "accuracy" if self.classifies else "R²"
         self.shape = healthy.shape
         self._binary = self.classifies and healthy.numel() == targets.numel()
-        self._threshold = _threshold(healthy)
+        self._axis = class_axis(healthy, targets) % healthy.ndim - healthy.ndim
         per_class = self.classifies and not self._binary
-        expected = healthy.shape[:-1] if per_class else healthy.shape
-        if targets.squeeze().shape != torch.empty(expected, device="meta").squeeze().shape:
+        expected = healthy.select(self._axis, 0).shape if per_class else healthy.shape
+        if _without_ones(targets.shape) != _without_ones(expected):
             raise InputError(
                 f"Outputs of shape {tuple(healthy.shape)} do not fit targets of shape "
                 f"{tuple(targets.shape)}. Classes must be whole numbers, and regression targets floats."
             )
-        self._targets = targets.reshape(expected)
+        self._targets = targets = targets.reshape(expected)
+        known = is_known(targets)
+        if not known.any():
+            raise InputError("Every position is padding or has no label, so there is nothing to score.")
+        self._unknown = None if known.all() else ~known
         if self.classifies:
-            classes = healthy.shape[-1] if per_class else 2
-            if not 0 <= targets.min() <= targets.max() < classes:
+            labels, classes = targets[known], healthy.shape[self._axis] if per_class else 2
+            if not 0 <= labels.min() <= labels.max() < classes:
                 raise InputError(
-                    f"The model has {classes} classes, but the targets run from {int(targets.min())} to "
-                    f"{int(targets.max())}. For regression, give the targets as floats."
+                    f"The model has {classes} classes, but the targets run from {int(labels.min())} to "
+                    f"{int(labels.max())}. For regression, give the targets as floats."
                 )
-            counts = targets.flatten().bincount().double()
-            self._weights = 1 / (counts[targets.flatten()] * counts.count_nonzero()) if balanced else None
+            counts = labels.bincount().double()
             self.constant = float(1 / counts.count_nonzero() if balanced else counts.max() / counts.sum())
+            self._threshold = _threshold(healthy[known]) if self._binary else 0.0
+            self._weights = shares(targets, balanced)
         else:
             self.constant = 0.0
-            self._variance = float((self._targets.double() - self._targets.double().mean(0)).square().mean())
-            if not self._variance:
-                raise InputError("The targets are all the same, so there is nothing to score.")
+            self._variances = variances(targets)
+            self._spreads = self._errors(targets.double().nanmean(0)).sum(-1)
 
     @classmethod
     def of_agreement(cls, healthy: Tensor, task: str) -> "Scorer":
@@ -61,17 +70,102 @@ class Scorer:
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """One score for each set of outputs stacked on leading axes."""
-        leading = outputs.shape[: outputs.ndim - len(self.shape)]
         if not self.classifies:
-            error = (outputs.double() - self._targets).square().reshape(*leading, -1).mean(-1)
-            return (1 - error / self._variance).nan_to_num(WORST_R2, neginf=WORST_R2).clamp(min=WORST_R2)
+            fit = 1 - self._errors(outputs).sum((-2, -1)) / self._spreads.sum()
+            return fit.nan_to_num(WORST_R2, neginf=WORST_R2).clamp(min=WORST_R2)
+        right = self._right(outputs).flatten(-self._targets.ndim)
+        is_even = not self.balanced and self._unknown is None
+        return right.mean(-1) if is_even else right @ self._weights.flatten()
+
+    @cached_property
+    def rows(self) -> float:
+        """How many rows of equal weight its rows are worth."""
+        if not self.classifies or (not self.balanced and self._unknown is None):
+            return len(self._targets)
+        return float(1 / self._by_row(self._weights).square().sum())
+
+    def variance(self, outputs: Tensor, score: float) -> float:
+        """What the `score` of one set of outputs owes to the choice of rows."""
+        if not self.classifies:
+            if score == WORST_R2:
+                return 0.0
+            # R² is one minus a ratio of two means over the rows; this is the delta method's variance.
+            excess = self._errors(outputs).sum(-1) - (1 - score) * self._spreads
+            return float((excess / self._spreads.mean()).var()) / self.rows
+        binomial = max(score * (1 - score), 0) / self.rows
+        if not self.balanced:
+            return binomial
+        # A rare class that is often missed makes the score less sure than that.
+        right, labels = self._right(outputs).flatten(), self._targets.flatten().clamp(min=0)
+        weights = self._weights.flatten()
+        recalls = (labels.bincount(weights * right) / labels.bincount(weights)).nan_to_num()
+        return max(binomial, float(self._by_row(weights * (right - recalls[labels])).square().sum()))
+
+    def _right(self, outputs: Tensor) -> Tensor:
         if self._binary:
-            right = ((outputs > self._threshold) == self._targets) & outputs.isfinite()
-        else:
-            right = outputs.max(-1).indices == self._targets
-            right = right if surely_finite(outputs) else right & finite_rows(outputs)
-        right = right.reshape(*leading, -1).double()
-        return right.mean(-1) if self._weights is None else right @ self._weights
+            return (((outputs > self._threshold) == self._targets) & outputs.isfinite()).double()
+        right = outputs.max(self._axis).indices == self._targets
+        return (
+            right if surely_finite(outputs) else right & finite_rows(outputs.movedim(self._axis, -1))
+        ).double()
+
+    def _errors(self, outputs: Tensor) -> Tensor:
+        """Squared errors in units of their outputs' variances, as `[..., rows, errors]`."""
+        errors = (outputs.double() - self._targets).square_().div_(self._variances)
+        errors = errors if self._unknown is None else errors.masked_fill_(self._unknown, 0)
+        return errors.reshape(*errors.shape[: errors.ndim - len(self.shape) + 1], -1)
+
+    def _by_row(self, values: Tensor) -> Tensor:
+        return values.reshape(len(self._targets), -1).sum(1)
+
+
+def class_axis(outputs: Tensor, labels: Tensor | None = None) -> int:
+    """Where the scores of the classes lie: last, or on axis 1 of images, unless `labels` show otherwise."""
+    usual, other = (1, -1) if outputs.ndim > 3 else (-1, 1)
+    if labels is None or outputs.ndim < 3:
+        return usual
+
+    def fits(axis: int) -> bool:
+        return _without_ones(outputs.select(axis, 0).shape[1:]) == _without_ones(labels.shape[1:])
+
+    return other if fits(other) and not fits(usual) and outputs.shape[other] > 1 else usual
+
+
+def is_known(targets: Tensor) -> Tensor:
+    """Where there is a target to meet."""
+    return ~targets.isnan() if targets.is_floating_point() else targets != UNLABELLED
+
+
+def shares(labels: Tensor, balanced: bool) -> Tensor:
+    """Each label's share of the accuracy. `balanced` gives all classes the same in total."""
+    known = is_known(labels)
+    if not balanced:
+        return known.double() / known.sum()
+    counts = labels[known].bincount().double()
+    return torch.where(known, 1 / (counts[labels.clamp(min=0)] * counts.count_nonzero()), 0)
+
+
+def variances(targets: Tensor) -> Tensor:
+    """What each output's squared errors are measured against, so that no output's unit matters.
+
+    The positions in a sequence or an image share the variance of their channel: a pixel that hardly varies
+    would otherwise outweigh all the rest.
+    """
+    values = targets.double() if targets.ndim > 1 else targets.double()[:, None]
+    pooled = [axis for axis in range(values.ndim) if axis != class_axis(values) % values.ndim]
+    means = values.nanmean(0, keepdim=True)
+    own, sizes = (each.square().nanmean(pooled, keepdim=True) for each in (values - means, means))
+    varies = own > sizes * torch.finfo(torch.promote_types(targets.dtype, torch.float32)).eps ** 2
+    if not len(varying := own[varies]):
+        raise InputError("The targets are all the same, so there is nothing to score.")
+    if own.numel() > _FEW_OUTPUTS and varying.median() * _ONE_UNIT**2 >= varying.max():
+        return varying.mean()
+    # A constant has no variance, but must not be free to go wrong.
+    return own.where(varies, sizes.clamp(min=varying.mean()))[0]
+
+
+def _without_ones(shape: torch.Size) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def task_of(targets: Tensor | None) -> str:

@@ -38,7 +38,7 @@ class Marks:
 
     scores: NDArray[np.float64]
     variances: NDArray[np.float64]
-    rows: int
+    rows: float
     is_share: bool
 
     def estimate(self) -> Estimate:
@@ -94,17 +94,8 @@ class Exam:
 
     def mark(self, outputs: Tensor) -> tuple[float, float]:
         """A score, and the variance that it owes to the choice of rows."""
-        score, count = float(self._scorer(outputs)), len(self.rows)
-        if self._scorer.classifies:
-            return score, score * (1 - score) / count
-        if score == WORST_R2:
-            return score, 0.0
-        # R² is one minus a ratio of two means over the rows; this is the delta method's variance.
-        wanted = self.healthy if self.rows.targets is None else self.rows.targets
-        wanted = wanted.double().reshape(count, -1)
-        errors = (outputs.reshape(count, -1) - wanted).square().mean(1)
-        spreads = (wanted - wanted.mean(0)).square().mean(1)
-        return score, float(((errors - (1 - score) * spreads) / spreads.mean()).var()) / count
+        score = float(self._scorer(outputs))
+        return score, self._scorer.variance(outputs, score)
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -114,7 +105,7 @@ class Exam:
 
     def _marks(self, table: NDArray[np.float64]) -> Marks:
         scores, variances = table
-        return Marks(scores, variances, len(self.rows), self._scorer.classifies)
+        return Marks(scores, variances, self._scorer.rows, self._scorer.classifies)
 
 
 @dataclass(frozen=True)
