@@ -1,10 +1,12 @@
 """How good a model's outputs are: accuracy for whole-number targets, R² for real ones."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from outlast.calling import Inputs
 from outlast.errors import InputError
 from outlast.layers import is_traced
 
@@ -13,6 +15,9 @@ WORST_R2 = -1.0
 HUGE = 1e19  # Its square overflows a float32. A flipped exponent gives such numbers.
 UNLABELLED = -100  # PyTorch's mark for a position, such as padding, that cross-entropy leaves out.
 TASKS = ("classification", "regression")
+MODEL_TASKS = (*TASKS, "multilabel")
+# A loss of accuracy that matters, and the disagreement that goes with it: many changed answers were in doubt.
+DROP, DISAGREEMENT = 0.05, 0.12
 # Beyond this many outputs, those whose deviations are mostly within this factor are pixels or samples.
 _FEW_OUTPUTS, _ONE_UNIT = 24, 10
 
@@ -61,12 +66,14 @@ class Scorer:
             self._spreads = self._errors(targets.double().nanmean(0)).sum(-1)
 
     @classmethod
-    def of_agreement(cls, healthy: Tensor, task: str) -> "Scorer":
-        """Scores outputs against the healthy model's own answers."""
-        if task == "regression":
-            return cls(healthy, healthy)
-        binary = healthy.ndim == 1 or healthy.shape[-1] == 1
-        return cls((healthy > _threshold(healthy)).long() if binary else healthy.argmax(-1), healthy)
+    def telling(cls, targets: Tensor, healthy: Tensor, drop: float) -> "Scorer":
+        """Accuracy is balanced where a wreck that always names the commonest class loses under `drop`."""
+        plain = cls(targets, healthy)
+        if plain.classifies and plain.constant >= float(plain(healthy)) - drop:
+            balanced = cls(targets, healthy, balanced=True)
+            if balanced.constant < float(balanced(healthy)) - drop:
+                return balanced
+        return plain
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """One score for each set of outputs stacked on leading axes."""
@@ -117,6 +124,64 @@ class Scorer:
 
     def _by_row(self, values: Tensor) -> Tensor:
         return values.reshape(len(self._targets), -1).sum(1)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a model's outputs say: their `task`, and the `axis` of their classes.
+
+    It is `balanced` if the classes weigh alike. Until it is `confirmed` by labels, a classification may have
+    several labels to a row.
+    """
+
+    task: str = "classification"
+    axis: int = -1
+    balanced: bool = False
+    confirmed: bool = True
+
+    @classmethod
+    def of(cls, outputs: Tensor, targets: Tensor | None, task: str | None = None) -> "Reading":
+        """From the outputs on any few rows. `task` is for when there are no targets to show it."""
+        if targets is None:
+            return cls(task or "classification", class_axis(outputs), confirmed=False)
+        if targets.is_floating_point():
+            return cls("regression")
+        if targets[0].numel() == outputs[0].numel():
+            return cls("multilabel" if outputs[0].numel() > 1 else "classification")
+        return cls("classification", class_axis(outputs, targets))
+
+    def says_yes_or_no(self, outputs: Tensor) -> bool:
+        """Whether each of a classifier's outputs is an answer by itself."""
+        return self.task == "multilabel" or outputs.ndim == 1 or outputs.shape[self.axis] == 1
+
+    def by_answer(self, outputs: Tensor) -> Tensor:
+        """A classifier's outputs, with those that make one answer along the last axis."""
+        return outputs[..., None] if self.says_yes_or_no(outputs) else outputs.movedim(self.axis, -1)
+
+    def targets(self, inputs: Inputs, outputs: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The `labels`, or else what the healthy `outputs` answer, with none where the inputs are padding."""
+        if labels is not None:
+            return _without_padding(labels, inputs, outputs)
+        if self.task == "regression":
+            answers = outputs
+        elif self.says_yes_or_no(outputs):
+            answers = (outputs > _threshold(outputs)).long()
+        else:
+            answers = outputs.argmax(self.axis)
+        return _without_padding(answers, inputs, outputs)
+
+    def scorer(self, inputs: Inputs, healthy: Tensor, labels: Tensor | None = None) -> Scorer:
+        """Scores against the `labels`, or else by agreement with the healthy model."""
+        return Scorer(self.targets(inputs, healthy, labels), healthy, self.balanced)
+
+
+def _without_padding(targets: Tensor, inputs: Inputs, outputs: Tensor) -> Tensor:
+    named = inputs if isinstance(inputs, dict) else {}
+    mask = named.get("decoder_attention_mask" if "decoder_input_ids" in named else "attention_mask")
+    if mask is None or outputs.ndim != 3 or not outputs.shape[1:2] == targets.shape[1:2] == mask.shape[1:]:
+        return targets
+    hidden = (mask == 0).reshape(*mask.shape, *[1] * (targets.ndim - 2))
+    return targets.masked_fill(hidden, torch.nan if targets.is_floating_point() else UNLABELLED)
 
 
 def class_axis(outputs: Tensor, labels: Tensor | None = None) -> int:

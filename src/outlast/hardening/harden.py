@@ -20,7 +20,7 @@ from outlast.hardening.rows import Roles, Rows
 from outlast.hardening.scoring import Exam, Outcome
 from outlast.jobs.jobs import Jobs
 
-_FEWEST_ROWS = 20
+_FEWEST_ROWS, _ROWS_TO_FIND_A_CLASS = 20, 2000
 _BYTES_PER_RUN = 10_000
 
 
@@ -41,7 +41,7 @@ def harden(
     """A hardened copy of a model, with its scores before and after, clean and after `wear` up to `horizon`.
 
     `data` is a pair `(x, y)`, a DataLoader, or inputs alone, for which the model's own answers are the
-    targets. `task` says whether they are a "classification" or a "regression", unless the targets show it.
+    targets. `task` is "classification", "multilabel" or "regression", unless the targets show which.
     Scores come from `test`, or else from rows of `data` that are held out. `methods` apply in order, to the
     `layers` whose names fit (by default all). With none given, those that suit the wear are tried on further
     held-out rows, and the best is kept only if it beats the model as it is.
@@ -61,8 +61,11 @@ def harden(
     given = Rows.read(data, model, task)
     if len(given) < _FEWEST_ROWS:
         raise InputError(f"Hardening needs at least {_FEWEST_ROWS} rows; got {len(given)}.")
-    tested = None if test is None else Rows.read(test, model, given.task)
-    mission = mission_for(model, wear, given.inputs, given.targets, horizon, layers, seed, given.task)
+    tested = None if test is None else Rows.read(test, model, given.reading.task)
+    if tested is not None:  # Labels on either side tell how to read both.
+        reading = (tested if given.targets is None else given).reading
+        given, tested = replace(given, reading=reading), replace(tested, reading=reading)
+    mission = mission_for(model, wear, given.inputs, given.targets, horizon, layers, seed)
     chip = mission.chip(model)
     locate(model, chip)  # Refuses a wear that does not fit before any work is done.
 
@@ -70,13 +73,15 @@ def harden(
     recipes = candidates(model, mission) if methods is None else [as_methods(methods)]
     shares_rows = tested is None and not any(method.reads_rows for each in recipes for method in each)
     roles = Roles.shared(given, chooses, seed) if shares_rows else Roles.apart(given, tested, chooses, seed)
-    mission = replace(mission, inputs=roles.learnt.inputs, targets=roles.learnt.targets)
-    exam = Exam.of(model, roles.scored)
+    exam = _telling_exam(model, roles.scored, given, seed)
+    reading = exam.rows.reading
+    mission = replace(mission, inputs=roles.learnt.inputs, targets=roles.learnt.targets, reading=reading)
 
     if roles.choosing is None:
         recipe, tough, tried = recipes[0], applied(model, recipes[0], mission), None
     else:
-        recipe, tough, tried = choose(model, recipes, mission, roles.choosing, runs, jobs)
+        choosing = replace(roles.choosing, reading=reading)
+        recipe, tough, tried = choose(model, recipes, mission, choosing, runs, jobs)
     if any(isinstance(method, Retrain) for method in recipe):
         mission = replace(mission, wear=chip)
 
@@ -95,6 +100,16 @@ def harden(
     }
     one_chip = mission.wear if isinstance(mission.wear, Schedule) else None
     return Hardening(tough, recipe, before, after, exam.metric, one_chip, tried, settings)
+
+
+def _telling_exam(model: nn.Module, scored: Rows, given: Rows, seed: int) -> Exam:
+    """An exam that weighs the classes alike, if it must."""
+    exam = Exam.of(model, scored)
+    balanced = exam.needs_balance()
+    if not balanced and exam.is_lopsided and len(scored) < min(len(given), _ROWS_TO_FIND_A_CLASS):
+        # A few rows may hold too little of a rare class to tell.
+        balanced = Exam.of(model, given.hold_out(1, _ROWS_TO_FIND_A_CLASS, seed)[1]).needs_balance()
+    return exam.balanced() if balanced else exam
 
 
 def _standing(model: nn.Module, outcome: Outcome) -> Standing:

@@ -19,16 +19,15 @@ from outlast.faults.targets import locate
 from outlast.faults.timing import Timing
 from outlast.faults.wear import Wear
 from outlast.faults.words import peak
+from outlast.hardening.lessons import lesson
 from outlast.hardening.memory import unsealed
 from outlast.hardening.method import Method, Mission
-from outlast.scores import are_probabilities, task_of
 from outlast.training.optimisers import Lean
 from outlast.training.resampled import Resampled
 from outlast.training.rules import Adam
 from outlast.training.train import train
 
 _STEPS, _MOST_EPOCHS = 2000, 200
-_ROWS_TO_READ = 64
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -66,7 +65,7 @@ class _Training(Method):
     ) -> None:
         chosen = set(mission.parameters(model).values())
         fan_in = max(math.prod(parameter.shape[1:]) for parameter in chosen)
-        targets, loss = _lesson(model, mission)
+        targets, loss = lesson(model, mission)
         # Under fresh failures, a batch's own statistics would hide shifts that service will not hide.
         with _only_learning(model, chosen, adapts_statistics=isinstance(failing, Schedule)), unsealed(model):
             train(
@@ -170,23 +169,6 @@ class _AdamWithinRange(Adam):
         optimiser = super().optimiser(parameters)
         optimiser.register_step_post_hook(hold)
         return optimiser
-
-
-def _lesson(model: nn.Module, mission: Mission) -> tuple[Tensor, str]:
-    """The targets and the loss. Outputs that all lie in [0, 1] are probabilities, and others are logits."""
-    inputs, labels = mission.inputs, mission.targets
-    if labels is not None:  # A few rows show what kind the outputs are.
-        inputs = calling.take(inputs, slice(None, None, math.ceil(len(labels) / _ROWS_TO_READ)))
-    outputs = calling.predict(model, inputs)
-    is_regression = (mission.task if labels is None else task_of(labels)) == "regression"
-    if is_regression or are_probabilities(outputs):
-        return outputs if labels is None else labels, "squared"
-    if labels is not None:
-        has_label_for_each_output = labels[0].numel() == outputs[0].numel()
-        return labels, "binary_cross_entropy" if has_label_for_each_output else "cross_entropy"
-    if outputs.ndim > 1 and outputs.shape[-1] > 1:
-        return outputs.softmax(-1), "cross_entropy"
-    return outputs.sigmoid(), "binary_cross_entropy"
 
 
 @contextmanager

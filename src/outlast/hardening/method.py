@@ -11,13 +11,15 @@ from outlast.errors import InputError, listing
 from outlast.faults.components import CHECK_BITS, select
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
+from outlast.scores import Reading
 
 
 @dataclass(frozen=True)
 class Mission:
     """What a model is hardened for, and with: `wear` up to `horizon`, and rows to learn from.
 
-    With no `targets`, a method that learns imitates the model at its `task`. Only `layers`, if any, change.
+    With no `targets`, a method that learns imitates the model. `reading` says what its outputs mean, unless
+    the targets are left to. Only `layers`, if any, change.
     """
 
     wear: Wear | Schedule
@@ -26,7 +28,7 @@ class Mission:
     targets: Tensor | None
     layers: tuple[str, ...]
     seed: int
-    task: str
+    reading: Reading | None
 
     def chip(self, model: nn.Module) -> Schedule:
         """The failures of one chip: the schedule that was given, or one sample of the wear."""

@@ -22,6 +22,7 @@ from outlast.hardening.memory import stores_of
 from outlast.hardening.method import METHODS as METHODS
 from outlast.hardening.method import Method, Mission
 from outlast.hardening.scrubbing import Scrub as Scrub  # Importing a method is what gives it its name.
+from outlast.scores import Reading
 from outlast.training.resampled import require_time_to_drift
 
 Methods: TypeAlias = str | Method | Sequence[str | Method]
@@ -83,7 +84,7 @@ def mission_for(
     horizon: float,
     layers: str | Sequence[str],
     seed: int,
-    task: str = "classification",
+    reading: Reading | None = None,
 ) -> Mission:
     """The arguments, checked against the model."""
     if not isinstance(wear, Wear | Schedule):
@@ -97,7 +98,7 @@ def mission_for(
     layers = (layers,) if isinstance(layers, str) else tuple(layers)
     if not layers and any(name.endswith("_packed_params") for name in model.state_dict()):
         raise InputError("Quantised layers cannot be hardened. Choose the floating-point ones with `layers`.")
-    mission = Mission(wear, horizon, inputs, targets, layers, seed, task)
+    mission = Mission(wear, horizon, inputs, targets, layers, seed, reading)
     if broken := [name for name, value in mission.parameters(model).items() if not value.isfinite().all()]:
         raise InputError(
             f"Hardening starts from healthy weights, but there is NaN or infinity in {listing(broken)}."

@@ -51,7 +51,7 @@ class Hardening(Result):
     def conclusion(self) -> str:
         before, after, style = self.before, self.after, self._style
         where = "Under these failures" if self.chip is None else "On this chip"
-        metric = "agreement with the healthy model" if self.metric == "agreement" else self.metric
+        metric = self.metric.replace("agreement", "agreement with the healthy model")
         if not self.methods:
             return (
                 f"No method beat the model as it is, so it is returned unchanged. {where} its {metric} is "

@@ -9,33 +9,33 @@ from torch import Tensor, nn
 
 from outlast import calling
 from outlast.errors import InputError, require_choice
-from outlast.scores import TASKS, task_of
+from outlast.scores import MODEL_TASKS, Reading, class_axis, task_of
 
 _MOST_SCORED, _MOST_FOR_CHOOSING = 2000, 1000
 _TEST_ROWS_TO_SHARE = 300
-_WHICH_TASK = 'say what the outputs are: task (--task) is "classification" or "regression".'
+_WHICH_TASK = 'say what the outputs are: task (--task) is "classification", "multilabel" or "regression".'
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Inputs, with targets that suit the `task`. With none, a model's own answers stand in for them."""
+    """Inputs, with targets that suit the `reading`. With none, a model's own answers stand in for them."""
 
     inputs: calling.Inputs
     targets: Tensor | None
-    task: str
+    reading: Reading
 
     @classmethod
     def read(cls, data: Any, model: nn.Module, task: str | None) -> "Rows":
         """The user's data. The task follows from the targets, where they leave no doubt."""
         inputs, targets = calling.as_data(data, model)
         task = _evident_task(targets) if task is None else task
-        require_choice("task", task, TASKS)
-        if targets is None:
-            return cls(inputs, None, task)
+        require_choice("task", task, MODEL_TASKS)
         outputs = answers(model, calling.take(inputs, slice(2)))
-        if task == "regression":
-            return cls(inputs, targets if targets.is_floating_point() else targets.to(outputs.dtype), task)
-        return cls(inputs, _as_labels(targets, outputs), task)
+        if targets is not None and task == "regression":
+            targets = targets if targets.is_floating_point() else targets.to(outputs.dtype)
+        elif targets is not None:
+            targets = as_labels(targets, outputs, may_be_one_hot=task != "multilabel")
+        return cls(inputs, targets, Reading.of(outputs, targets, task))
 
     def __len__(self) -> int:
         return calling.count(self.inputs)
@@ -48,7 +48,7 @@ class Rows:
 
     def _take(self, rows: Tensor) -> "Rows":
         targets = None if self.targets is None else self.targets[rows]
-        return Rows(calling.take(self.inputs, rows), targets, self.task)
+        return Rows(calling.take(self.inputs, rows), targets, self.reading)
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,12 @@ def _evident_task(targets: Tensor | None) -> str:
     return task_of(targets)
 
 
-def _as_labels(targets: Tensor, outputs: Tensor) -> Tensor:
+def as_labels(targets: Tensor, outputs: Tensor, may_be_one_hot: bool = True) -> Tensor:
     """Whole numbers, from those or from a one-hot row or probabilities for each label."""
-    is_by_class = targets.ndim > 1 and targets.shape[-1] > 1 and targets.shape[1:] == outputs.shape[1:]
-    if is_by_class and targets.min() >= 0 and ((targets.sum(-1) - 1).abs() < 0.01).all():
-        return targets.argmax(-1)
+    axis = class_axis(targets)
+    is_by_class = targets.ndim > 1 and targets.shape[axis] > 1 and targets.shape[1:] == outputs.shape[1:]
+    if may_be_one_hot and is_by_class and targets.min() >= 0 and ((targets.sum(axis) - 1).abs() < 0.01).all():
+        return targets.argmax(axis)
     if (targets != targets.long()).any():
         raise InputError("The targets of a classification are whole numbers, or rows that sum to 1.")
     return targets.long()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,12 +22,13 @@ from outlast.hardening.method import Mission
 from outlast.hardening.rows import Rows, answers
 from outlast.hardening.scrubbing import advance
 from outlast.jobs.jobs import Arrays, Jobs
-from outlast.scores import WORST_R2, Scorer
+from outlast.scores import DISAGREEMENT, DROP, WORST_R2, Scorer
 from outlast.stats.estimate import Estimate, mean_of
 from outlast.stats.rates import share_of
 from outlast.training.layout import fastest_layout
 
 _Z = float(ndtri(0.975))
+_LOPSIDED = 0.75
 # Each purpose has its own samples of the wear, so that a lucky choice does not flatter the score.
 _STREAMS = {"Choosing": 1, "Scoring": 2}
 
@@ -71,14 +72,30 @@ class Exam:
         """An exam for this model and its hardened copies."""
         with calling.in_mode(model, training=False):
             inputs = fastest_layout(model, rows.inputs)(rows.inputs)
-        exam = cls(Rows(inputs, rows.targets, rows.task), answers(model, inputs))
+        exam = cls(replace(rows, inputs=inputs), answers(model, inputs))
         exam.mark(exam.healthy)  # Refuses targets that do not fit.
         return exam
+
+    def balanced(self) -> "Exam":
+        """The same exam, with all classes weighing alike."""
+        return Exam(replace(self.rows, reading=replace(self.rows.reading, balanced=True)), self.healthy)
+
+    def needs_balance(self) -> bool:
+        """Whether a plain score would hide the loss of the rarer classes."""
+        rows = self.rows
+        targets = rows.reading.targets(rows.inputs, self.healthy, rows.targets)
+        return Scorer.telling(targets, self.healthy, DISAGREEMENT if rows.targets is None else DROP).balanced
+
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether one class has most of the answers."""
+        return self._scorer.constant > _LOPSIDED
 
     @property
     def metric(self) -> str:
         """The name of the score."""
-        return "agreement" if self.rows.targets is None and self._scorer.classifies else self._scorer.name
+        name = self._scorer.name
+        return name.replace("accuracy", "agreement") if self.rows.targets is None else name
 
     def sit(
         self, models: Sequence[nn.Module], mission: Mission, runs: int, jobs: Jobs, purpose: str
@@ -99,9 +116,7 @@ class Exam:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        if self.rows.targets is None:
-            return Scorer.of_agreement(self.healthy, self.rows.task)
-        return Scorer(self.rows.targets, self.healthy)
+        return self.rows.reading.scorer(self.rows.inputs, self.healthy, self.rows.targets)
 
     def _marks(self, table: NDArray[np.float64]) -> Marks:
         scores, variances = table

@@ -21,13 +21,13 @@ from outlast.jobs.worker import one_thread
 from outlast.life.horizon import fatal_share
 from outlast.life.service import Service
 from outlast.life.strategies import SUITABLE_HARDENING
-from outlast.scores import Scorer
+from outlast.scores import DISAGREEMENT, shares
 
 Order = tuple[tuple[Any, ...], int]  # The methods, and the network to apply them to.
 
 # Training for far more damage than a network can bear only makes it worse while it is young.
 _LIVES_TRAINED_FOR = (2, 0.5)
-_FATAL_AGREEMENT, _PILOT_ROWS, _PILOT_RUNS = 0.88, 2000, 8
+_PILOT_ROWS, _PILOT_RUNS = 2000, 8
 
 
 class Member(NamedTuple):
@@ -56,10 +56,10 @@ class _Workshop:
         self._service = service
         stride = max(calling.count(service.stream) // _PILOT_ROWS, 1)
         self._pilot = pilot = calling.take(service.stream, slice(None, None, stride))
-        scorer = Scorer.of_agreement(calling.predict(network, pilot), service.task)
+        scorer = service.reading.scorer(pilot, calling.predict(network, pilot))
         components = wear.components(network)
         at_horizon = wear.expected(network, service.horizon) / components
-        fatal = fatal_share(wear, service.horizon, network, pilot, scorer, _FATAL_AGREEMENT, at_horizon)
+        fatal = fatal_share(wear, service.horizon, network, pilot, scorer, 1 - DISAGREEMENT, at_horizon)
         shares = (max(min(lives * fatal, at_horizon), 1 / components) for lives in _LIVES_TRAINED_FOR)
         self._wears = [replace(wear, when=Exactly(fraction=share)) for share in shares]
 
@@ -77,7 +77,7 @@ class _Workshop:
 
     def _suitably_hardened(self, network: nn.Module, seed: int) -> Member:
         """`harden`'s choice, for less wear or none if it would spoil the healthy network."""
-        rows = Rows(self._pilot, None, self._service.task)
+        rows = Rows(self._pilot, None, self._service.reading)
         for wear in self._wears:
             mission = self._mission(network, wear, seed)
             choice = choose(
@@ -89,11 +89,15 @@ class _Workshop:
 
     def _mission(self, network: nn.Module, wear: Wear, seed: int) -> Mission:
         service = self._service
-        return mission_for(network, wear, service.stream, None, service.horizon, (), seed, service.task)
+        return mission_for(network, wear, service.stream, None, service.horizon, (), seed, service.reading)
 
     def _score_lost(self, tough: nn.Module, network: nn.Module) -> float:
         """Less than the disagreement, much of which is on rows where the network itself is in doubt."""
         found, healthy = (computable(calling.predict(each, self._pilot)) for each in (tough, network))
-        if healthy.ndim == 1:
-            found, healthy = found[:, None], healthy[:, None]
-        return float(MEANINGS[meaning_of(self._service.task, healthy)].score_lost(found, healthy).mean())
+        reading = self._service.reading
+        if reading.task == "regression":
+            return 1 - float(reading.scorer(self._pilot, healthy)(found))
+        weights = shares(reading.targets(self._pilot, healthy), reading.balanced)
+        found, healthy = (reading.by_answer(each)[weights > 0] for each in (found, healthy))
+        lost = MEANINGS[meaning_of("classification", healthy)].score_lost(found, healthy)
+        return float((lost * weights[weights > 0]).sum())

@@ -1,6 +1,7 @@
 """The main call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import Simulation, checkpoints, simulate
 from outlast.life.strategies import DEFAULT, Strategy, as_strategies
-from outlast.scores import Scorer, task_of
+from outlast.scores import Reading, Scorer
 from outlast.training.layout import fastest_layout
 
 _BYTES_PER_RUN = 100_000  # Its rows in the tables, and its share of the bootstrap.
@@ -74,7 +75,9 @@ def lifetime(
 
     _require_runnable(networks, served.inputs)
     healthy = _healthy_outputs(networks, test.inputs)
-    scorer = _telling_scorer(test.pair[1], healthy, drop)
+    reading = Reading.of(healthy, test.targets)
+    scorer = Scorer.telling(reading.targets(test.inputs, healthy, test.targets), healthy, drop)
+    reading, healed_as = replace(reading, balanced=scorer.balanced), _healers_task(reading, healthy, chosen)
     reference = float(scorer(healthy))
     wear, horizon = completed(asked, horizon, networks[0], test.inputs, scorer, reference - drop)
     failures = wear.expected(networks[0], horizon)
@@ -87,7 +90,8 @@ def lifetime(
         runs=runs,
         seed=seed,
         drop=drop,
-        task=task_of(test.targets),
+        task=reading.task,
+        healed_as=healed_as,
         score=scorer.name,
         reference=reference,
         constant=scorer.constant,
@@ -98,7 +102,15 @@ def lifetime(
     )
     arranged = fastest_layout(Cluster(networks), test.inputs)
     service = Service(
-        arranged(served.inputs), served.targets, arranged(test.inputs), test.pair[1], horizon, seed, drop
+        arranged(served.inputs),
+        served.targets,
+        arranged(test.inputs),
+        test.pair[1],
+        horizon,
+        seed,
+        drop,
+        reading,
+        healed_as,
     )
     designs = designs_for(chosen, networks, wear, service, jobs)
     times = checkpoints(horizon, failures)
@@ -125,14 +137,16 @@ def _private_copy(network: nn.Module) -> nn.Module:
     return network
 
 
-def _telling_scorer(targets: Tensor, healthy: Tensor, drop: float) -> Scorer:
-    """Accuracy is balanced where a wreck that always names the commonest class would count as working."""
-    plain = Scorer(targets, healthy)
-    if plain.classifies and plain.constant >= float(plain(healthy)) - drop:
-        balanced = Scorer(targets, healthy, balanced=True)
-        if balanced.constant < float(balanced(healthy)) - drop:
-            return balanced
-    return plain
+def _healers_task(reading: Reading, healthy: Tensor, strategies: Sequence[Strategy]) -> str:
+    """A healer takes class maps for the numbers that they are, which no label can teach it."""
+    if reading.task != "classification" or (reading.axis == -1 and healthy.ndim <= 3):
+        return reading.task
+    if any(strategy.teacher for strategy in strategies):
+        raise InputError(
+            f"A teacher cannot learn class maps such as these outputs of shape {tuple(healthy.shape)}. "
+            'Name the strategies without it, such as ["single", "tmr", "heal-1"].'
+        )
+    return "regression"
 
 
 def _require_runnable(networks: Sequence[nn.Module], inputs: calling.Inputs) -> None:

@@ -27,6 +27,7 @@ class Settings:
     seed: int
     drop: float
     task: str
+    healed_as: str  # The task that a healer is told.
     score: str
     reference: float
     constant: float  # The score of the best answer that ignores the input.

@@ -1,18 +1,18 @@
 """The conditions that all strategies share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from outlast.calling import Inputs
-from outlast.scores import task_of
+from outlast.scores import Reading
 
 
 @dataclass(frozen=True)
 class Service:
     """A `stream` to serve for `horizon` inputs, and a `test` set that is only ever scored.
 
-    `labels` belong to the stream, and only a teacher sees them.
+    `labels` belong to the stream, and only a teacher sees them. `task` is what a healer is told.
     """
 
     stream: Inputs
@@ -22,8 +22,5 @@ class Service:
     horizon: int
     seed: int
     drop: float
-
-    @property
-    def task(self) -> str:
-        """Either classification or regression."""
-        return task_of(self.targets)
+    reading: Reading = field(default_factory=Reading)
+    task: str = "classification"

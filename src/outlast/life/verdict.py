@@ -128,7 +128,7 @@ def _in_service(lives: Lives, settings: Settings) -> Iterator[str]:
         names = "feedback", "anchors", "rule"
         changed = [name for name in names if getattr(strategy, name) != getattr(STRATEGIES["heal"], name)]
         arguments = "".join(f", {name}={getattr(strategy, name)!r}" for name in changed)
-        yield f"It must serve under outlast.Healer(model, inputs, task={settings.task!r}{arguments})."
+        yield f"It must serve under outlast.Healer(model, inputs, task={settings.healed_as!r}{arguments})."
 
 
 def _every(inputs: float, settings: Settings) -> str:

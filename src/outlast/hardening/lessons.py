@@ -1,0 +1,101 @@
+"""What a model is trained towards. Its loss weighs outputs, classes and positions as its score does."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from outlast import calling
+from outlast.hardening.method import Mission
+from outlast.scores import Reading, are_probabilities, is_known, shares, variances
+from outlast.training.losses import Loss, as_outputs, checked_loss
+
+_ROWS_TO_READ, _ROWS_FOR_VARIANCES = 64, 10_000
+
+
+def lesson(model: nn.Module, mission: Mission) -> tuple[Tensor, str | Loss]:
+    """Targets and a loss for `train`. Outputs that all lie in [0, 1] are probabilities, and others logits."""
+    inputs, labels, reading = mission.inputs, mission.targets, mission.reading
+    if reading is not None and reading.balanced:
+        labels = None  # They would undo the model's own trade of false alarms for finds.
+    # With labels, a few rows show what kind the outputs are.
+    outputs = calling.predict(model, inputs if labels is None else _spread(inputs, _ROWS_TO_READ))
+    reading = reading or Reading.of(outputs, labels)
+    targets = reading.targets(inputs, outputs, labels)
+    if reading.task == "regression":
+        return _regression(targets, outputs.shape[1:])
+    return _classification(targets, outputs, reading, imitates=labels is None)
+
+
+def _regression(targets: Tensor, row: torch.Size) -> tuple[Tensor, Loss]:
+    checked_loss("squared", targets, row)
+    targets = targets.reshape(len(targets), *row)
+    wide = torch.promote_types(targets.dtype, torch.float32)
+    gains = variances(calling.tensors(_spread(targets, _ROWS_FOR_VARIANCES))[0]).rsqrt().to(wide)
+
+    def loss(outputs: Tensor, rows: Tensor) -> Tensor:
+        wanted = targets[rows]
+        errors = torch.where(is_known(wanted), outputs - wanted, 0) * gains
+        return errors.square().sum() / (2 * len(rows))
+
+    return torch.arange(len(targets)), loss
+
+
+def _classification(
+    labels: Tensor, outputs: Tensor, reading: Reading, imitates: bool
+) -> tuple[Tensor, str | Loss]:
+    yes_or_no = reading.says_yes_or_no(outputs)
+    if are_probabilities(outputs):
+        name, wanted = "squared", outputs
+    elif yes_or_no:
+        name, wanted = "binary_cross_entropy", outputs.sigmoid()
+    elif imitates and not reading.confirmed:
+        name, wanted = "either", outputs
+    else:
+        name, wanted = "cross_entropy", outputs.softmax(reading.axis)
+    is_plain = not reading.balanced and (yes_or_no or reading.axis == -1) and is_known(labels).all()
+    if is_plain and name != "either":  # Named losses have faster paths.
+        return wanted if imitates else labels, name
+
+    row = reading.by_answer(outputs).shape[1:]
+    checked_loss("squared" if yes_or_no else "cross_entropy", labels, row)
+    labels = labels.reshape(len(labels), *row[:-1])
+    weights = (shares(labels, reading.balanced) * len(labels)).float()
+    wanted = reading.by_answer(wanted) if imitates else labels
+
+    def loss(outputs: Tensor, rows: Tensor) -> Tensor:
+        counted = (own := weights[rows]) > 0
+        losses = _LOSSES[name](reading.by_answer(outputs)[counted], wanted[rows][counted])
+        return (losses * own[counted]).sum() / len(rows)
+
+    return torch.arange(len(labels)), loss
+
+
+def _squared(probabilities: Tensor, wanted: Tensor) -> Tensor:
+    return (probabilities - as_outputs(wanted, probabilities.shape)).square().sum(-1) / 2
+
+
+def _binary_cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:
+    wanted = wanted.reshape(logits.shape).to(logits.dtype)
+    return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(-1)
+
+
+def _either(logits: Tensor, healthy: Tensor) -> Tensor:
+    """Keeps both which logit is highest and which are above 0, as the model's user may read either."""
+    highest = F.cross_entropy(logits, healthy.softmax(-1), reduction="none")
+    return highest + _binary_cross_entropy(logits, healthy.sigmoid())
+
+
+# Each gives a loss for every answer, from outputs `[answers, classes]`.
+_LOSSES: dict[str, Loss] = {
+    "squared": _squared,
+    "binary_cross_entropy": _binary_cross_entropy,
+    "cross_entropy": partial(F.cross_entropy, reduction="none"),
+    "either": _either,
+}
+
+
+def _spread(inputs: calling.Inputs, most: int) -> calling.Inputs:
+    return calling.take(inputs, slice(None, None, math.ceil(calling.count(inputs) / most)))
