@@ -12,9 +12,12 @@ from outlast.errors import InputError
 from outlast.files.data import load_alike, load_data
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.recoding import recoded
+from outlast.hardening.rows import answers, as_labels
+from outlast.scores import are_probabilities
 
 _MOST_TEST_ROWS = 10_000
 _NAMED = (str, os.PathLike, pd.DataFrame, Dataset)
+_SAMPLE = slice(256)
 
 
 def stream_and_test(data: Any, stream: Any, model: nn.Module | None, seed: int) -> tuple[Dataset, Dataset]:
@@ -45,21 +48,35 @@ def _as_dataset(data: Any, model: nn.Module | None) -> Dataset:
         data = load_data(data, model=model)
     if isinstance(data, Dataset):
         inputs, targets = calling.as_data(data, model)
+        if targets is not None and (labels := _as_classes(inputs, targets, model)).numel() > len(labels):
+            targets = labels  # A file's reader has settled all but several labels to a row.
         return replace(data, inputs=inputs, targets=targets)
     inputs, targets = calling.as_data(data, model)
     if targets is None:
         return Dataset(inputs)
-    targets = _as_classes(targets)
+    targets = _as_classes(inputs, targets, model)
     return _for_training(inputs, targets) if model is None else Dataset(inputs, targets)
 
 
-def _as_classes(targets: Tensor) -> Tensor:
-    """Floats that are all 0 or 1, in one column or one-hot, are classes: losses want them written so."""
-    if not targets.is_floating_point() or not ((targets == 0) | (targets == 1)).all():
+def _as_classes(inputs: calling.Inputs, targets: Tensor, model: nn.Module | None) -> Tensor:
+    """Targets that are all 0 or 1 are labels, even as floats: in one column, one-hot, or several to a row."""
+    if not ((targets == 0) | (targets == 1)).all():
         return targets
     if targets.numel() == len(targets):
         return targets.long()
-    return targets.argmax(-1) if (targets.sum(-1) == 1).all() else targets
+    if model is None:
+        return targets.argmax(-1) if (targets.sum(-1) == 1).all() else targets
+    outputs = answers(model, calling.take(inputs, _SAMPLE))
+    labels = as_labels(targets, outputs)
+    is_fitted = labels.shape == targets.shape and _are_estimates(outputs, targets[_SAMPLE])
+    return targets if is_fitted else labels
+
+
+def _are_estimates(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether outputs that are no probabilities lie near the targets, as a regression's do and no logits."""
+    if not targets.is_floating_point() or outputs.numel() != targets.numel() or are_probabilities(outputs):
+        return False
+    return bool((outputs.reshape(targets.shape) - targets).square().mean() < targets.var())
 
 
 def _for_training(inputs: calling.Inputs, targets: Tensor) -> Dataset:
