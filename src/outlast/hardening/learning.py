@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -60,12 +61,13 @@ class _Training(Method):
         model: nn.Module,
         mission: Mission,
         failing: Resampled | Schedule,
-        rule: type[Adam] = Adam,
+        keeps_peaks: bool = False,
         clip: float | None = None,
     ) -> None:
         chosen = set(mission.parameters(model).values())
         fan_in = max(math.prod(parameter.shape[1:]) for parameter in chosen)
-        targets, loss = lesson(model, mission)
+        targets, loss, units = lesson(model, mission)
+        rule = partial(_FittedAdam, units=units, keeps_peaks=keeps_peaks) if units or keeps_peaks else Adam
         # Under fresh failures, a batch's own statistics would hide shifts that service will not hide.
         with _only_learning(model, chosen, adapts_statistics=isinstance(failing, Schedule)), unsealed(model):
             train(
@@ -139,8 +141,7 @@ class Retrain(_Training):
             pace = self._epochs(mission) * self._batches(mission) // 2 / mission.horizon
             failures["time"] *= pace
             failures["timescale"] *= pace
-        rule = _AdamWithinRange if as_hits(failures).uses("peaks") else Adam
-        self._train(model, mission, Schedule(failures, chip.names), rule)
+        self._train(model, mission, Schedule(failures, chip.names), as_hits(failures).uses("peaks"))
         with unsealed(model):
             _adopt_stuck_values(model, chip, mission.parameters(model))
 
@@ -154,21 +155,49 @@ def _adopt_stuck_values(model: nn.Module, chip: Schedule, chosen: dict[str, nn.P
             weights.put_(torch.tensor(lost["index"], device=weights.device), weights.new_tensor(values))
 
 
-class _AdamWithinRange(Adam):
-    """Keeps each tensor's largest magnitude as it is, since the chip's saturated cells are pinned to it."""
+@dataclass(frozen=True, kw_only=True)
+class _FittedAdam(Adam):
+    units: dict[Tensor, Tensor]
+    keeps_peaks: bool
 
     def optimiser(self, parameters: list[Tensor]) -> Lean:
-        tensors = [parameter.data for parameter in parameters if parameter.any()]
-        places = [torch.unravel_index(tensor.abs().argmax(), tensor.shape) for tensor in tensors]
-        tops = [float(tensor[place]) for tensor, place in zip(tensors, places, strict=True)]
-
-        def hold(*_: object) -> None:
-            for tensor, place, top in zip(tensors, places, tops, strict=True):
-                tensor.clamp_(-abs(top), abs(top))[place] = top
-
         optimiser = super().optimiser(parameters)
-        optimiser.register_step_post_hook(hold)
+        _step_in_units(
+            optimiser, {each: self.units[each].to(each) for each in parameters if each in self.units}
+        )
+        if self.keeps_peaks:
+            _keep_peaks(optimiser, parameters)
         return optimiser
+
+
+def _step_in_units(optimiser: Lean, units: dict[Tensor, Tensor]) -> None:
+    """Adam's steps have one size, which would wreck a head that answers in millionths."""
+
+    def divide(*_: object) -> None:
+        for parameter, unit in units.items():
+            parameter.data.div_(unit)
+            if parameter.grad is not None:
+                parameter.grad.mul_(unit)
+
+    def multiply(*_: object) -> None:
+        for parameter, unit in units.items():
+            parameter.data.mul_(unit)
+
+    optimiser.register_step_pre_hook(divide)
+    optimiser.register_step_post_hook(multiply)
+
+
+def _keep_peaks(optimiser: Lean, parameters: list[Tensor]) -> None:
+    """Keep each tensor's largest magnitude as it is, since the chip's saturated cells are pinned to it."""
+    tensors = [parameter.data for parameter in parameters if parameter.any()]
+    places = [torch.unravel_index(tensor.abs().argmax(), tensor.shape) for tensor in tensors]
+    tops = [float(tensor[place]) for tensor, place in zip(tensors, places, strict=True)]
+
+    def hold(*_: object) -> None:
+        for tensor, place, top in zip(tensors, places, tops, strict=True):
+            tensor.clamp_(-abs(top), abs(top))[place] = top
+
+    optimiser.register_step_post_hook(hold)
 
 
 @contextmanager

@@ -1,7 +1,11 @@
-"""What a model is trained towards. Its loss weighs outputs, classes and positions as its score does."""
+"""What a model is trained towards. Its loss weighs outputs, classes and positions as its score does.
+
+A loss of its own gets the numbers of the rows for targets, and looks up what it needs.
+"""
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +13,23 @@ from torch.nn import functional as F
 
 from outlast import calling
 from outlast.hardening.method import Mission
-from outlast.scores import Reading, are_probabilities, is_known, shares, variances
+from outlast.scores import Reading, are_probabilities, class_axis, is_known, shares, variances
 from outlast.training.losses import Loss, as_outputs, checked_loss
 
 _ROWS_TO_READ, _ROWS_FOR_VARIANCES = 64, 10_000
+_SIGNS = 4  # Their weight: enough for a multi-label model to gain, and little enough for any other.
 
 
-def lesson(model: nn.Module, mission: Mission) -> tuple[Tensor, str | Loss]:
-    """Targets and a loss for `train`. Outputs that all lie in [0, 1] are probabilities, and others logits."""
+class Lesson(NamedTuple):
+    """`targets` and a `loss` for `train`, and the `units` of parameters that carry those of a regression."""
+
+    targets: Tensor
+    loss: str | Loss
+    units: dict[Tensor, Tensor]
+
+
+def lesson(model: nn.Module, mission: Mission) -> Lesson:
+    """Outputs that all lie in [0, 1] are probabilities, and others logits."""
     inputs, labels, reading = mission.inputs, mission.targets, mission.reading
     if reading is not None and reading.balanced:
         labels = None  # They would undo the model's own trade of false alarms for finds.
@@ -25,8 +38,8 @@ def lesson(model: nn.Module, mission: Mission) -> tuple[Tensor, str | Loss]:
     reading = reading or Reading.of(outputs, labels)
     targets = reading.targets(inputs, outputs, labels)
     if reading.task == "regression":
-        return _regression(targets, outputs.shape[1:])
-    return _classification(targets, outputs, reading, imitates=labels is None)
+        return Lesson(*_regression(targets, outputs.shape[1:]), _units(model, outputs))
+    return Lesson(*_classification(targets, outputs, reading, imitates=labels is None), {})
 
 
 def _regression(targets: Tensor, row: torch.Size) -> tuple[Tensor, Loss]:
@@ -41,6 +54,19 @@ def _regression(targets: Tensor, row: torch.Size) -> tuple[Tensor, Loss]:
         return errors.square().sum() / (2 * len(rows))
 
     return torch.arange(len(targets)), loss
+
+
+def _units(model: nn.Module, outputs: Tensor) -> dict[Tensor, Tensor]:
+    """The length of each row of links, in layers that are narrow enough to be a head."""
+    width = outputs.shape[class_axis(outputs)] if outputs.ndim > 1 else 1
+    units: dict[Tensor, Tensor] = {}
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d) and len(layer.weight) <= width:
+            lengths = layer.weight.detach().flatten(1).double().norm(dim=1)
+            lengths = lengths.where(lengths > 0, lengths.max() or 1)
+            for each in layer.parameters(recurse=False):
+                units[each] = lengths.reshape(-1, *[1] * (each.ndim - 1))
+    return units
 
 
 def _classification(
@@ -85,7 +111,7 @@ def _binary_cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:
 def _either(logits: Tensor, healthy: Tensor) -> Tensor:
     """Keeps both which logit is highest and which are above 0, as the model's user may read either."""
     highest = F.cross_entropy(logits, healthy.softmax(-1), reduction="none")
-    return highest + _binary_cross_entropy(logits, healthy.sigmoid())
+    return highest + _SIGNS * _binary_cross_entropy(logits, healthy.sigmoid())
 
 
 # Each gives a loss for every answer, from outputs `[answers, classes]`.
