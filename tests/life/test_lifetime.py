@@ -146,6 +146,12 @@ def test_what_cannot_be_batched_runs_one_at_a_time(networks, blobs):
     assert found.shape == (1, 40, 4)
 
 
+def test_several_answers_to_a_row_are_healed_and_taught_one_by_one(members, blobs):
+    model = nn.Sequential(members[0], nn.Unflatten(-1, (2, 2)))
+    found = lifetime(model, (blobs[0], model(blobs[0]).argmax(-1)), strategies=["single", "teacher"], runs=2)
+    assert found["teacher"].life.value > found["single"].life.value
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("on", ["links", "nodes"])
 def test_a_gpu_gives_like_lives(on, members, blobs):

@@ -39,6 +39,8 @@ class Fleet(Cluster):
         pairs = torch.stack([sample, sample.flip(0)], 1)
         with torch.no_grad():
             wanted = torch.stack([calling.call(member, sample.clone()) for member in members])
+            if wanted.ndim > 3:  # A fleet flattens each row, and would merge its several answers into one.
+                return False
             wanted = wanted.reshape(len(members), len(sample), -1)
             try:
                 fleet = Fleet(members, "mean", runs=2)
