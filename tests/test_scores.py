@@ -9,6 +9,11 @@ from outlast.scores import Scorer, class_axis
 NAN, INF = float("nan"), float("inf")
 
 
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
 def test_a_non_finite_output_is_never_scored_as_a_class():
     outputs = torch.tensor([[NAN, 0], [INF, 0], [1, -INF], [1, 0]])
     assert Scorer(torch.zeros(4, dtype=torch.long), torch.zeros(4, 2))(outputs) == 0.25

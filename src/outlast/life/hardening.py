@@ -94,10 +94,15 @@ class _Workshop:
     def _score_lost(self, tough: nn.Module, network: nn.Module) -> float:
         """Less than the disagreement, much of which is on rows where the network itself is in doubt."""
         found, healthy = (computable(calling.predict(each, self._pilot)) for each in (tough, network))
-        reading = self._service.reading
+        service, reading = self._service, self._service.reading
+        disagreement = 1 - float(reading.scorer(self._pilot, healthy)(found))
         if reading.task == "regression":
-            return 1 - float(reading.scorer(self._pilot, healthy)(found))
+            return disagreement
         weights = shares(reading.targets(self._pilot, healthy), reading.balanced)
         found, healthy = (reading.by_answer(each)[weights > 0] for each in (found, healthy))
-        lost = MEANINGS[meaning_of("classification", healthy)].score_lost(found, healthy)
-        return float((lost * weights[weights > 0]).sum())
+        losses = MEANINGS[meaning_of("classification", healthy)].score_lost(found, healthy)
+        believed = float((losses * weights[weights > 0]).sum())
+        if service.task == "classification" or reading.balanced:
+            return believed
+        # Labels and pixels are often right though in doubt. Credit it with mending half the wrong ones.
+        return max(believed, disagreement - (1 - service.reference))

@@ -111,6 +111,7 @@ def lifetime(
         drop,
         reading,
         healed_as,
+        reference,
     )
     designs = designs_for(chosen, networks, wear, service, jobs)
     times = checkpoints(horizon, failures)

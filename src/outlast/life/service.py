@@ -12,7 +12,8 @@ from outlast.scores import Reading
 class Service:
     """A `stream` to serve for `horizon` inputs, and a `test` set that is only ever scored.
 
-    `labels` belong to the stream, and only a teacher sees them. `task` is what a healer is told.
+    `labels` belong to the stream, and only a teacher sees them. `task` is what a healer is told, and
+    `reference` is the healthy network's score.
     """
 
     stream: Inputs
@@ -24,3 +25,4 @@ class Service:
     drop: float
     reading: Reading = field(default_factory=Reading)
     task: str = "classification"
+    reference: float = 0.0
