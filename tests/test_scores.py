@@ -4,7 +4,8 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, r2_score
 
 from outlast import InputError
-from outlast.scores import Scorer, class_axis
+from outlast.answers import class_axis
+from outlast.scores import Scorer
 
 NAN, INF = float("nan"), float("inf")
 

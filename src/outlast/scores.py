@@ -6,14 +6,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from outlast.answers import (
+    class_axis,
+    finite_rows,
+    is_known,
+    surely_finite,
+    threshold,
+    without_ones,
+    without_padding,
+)
 from outlast.calling import Inputs
 from outlast.errors import InputError
-from outlast.layers import is_traced
 
 # R² has no lower bound, and one overflowing output would otherwise swamp every mean and plot.
 WORST_R2 = -1.0
-HUGE = 1e19  # Its square overflows a float32. A flipped exponent gives such numbers.
-UNLABELLED = -100  # PyTorch's mark for a position, such as padding, that cross-entropy leaves out.
 TASKS = ("classification", "regression")
 MODEL_TASKS = (*TASKS, "multilabel")
 # A loss of accuracy that matters, and the disagreement that goes with it: many changed answers were in doubt.
@@ -39,7 +45,7 @@ class Scorer:
         self._axis = class_axis(healthy, targets) % healthy.ndim - healthy.ndim
         per_class = self.classifies and not self._binary
         expected = healthy.select(self._axis, 0).shape if per_class else healthy.shape
-        if _without_ones(targets.shape) != _without_ones(expected):
+        if without_ones(targets.shape) != without_ones(expected):
             raise InputError(
                 f"Outputs of shape {tuple(healthy.shape)} do not fit targets of shape "
                 f"{tuple(targets.shape)}. Classes must be whole numbers, and regression targets floats."
@@ -58,7 +64,7 @@ class Scorer:
                 )
             counts = labels.bincount().double()
             self.constant = float(1 / counts.count_nonzero() if balanced else counts.max() / counts.sum())
-            self._threshold = _threshold(healthy[known]) if self._binary else 0.0
+            self._threshold = threshold(healthy[known]) if self._binary else 0.0
             self._weights = shares(targets, balanced)
         else:
             self.constant = 0.0
@@ -161,44 +167,18 @@ class Reading:
     def targets(self, inputs: Inputs, outputs: Tensor, labels: Tensor | None = None) -> Tensor:
         """The `labels`, or else what the healthy `outputs` answer, with none where the inputs are padding."""
         if labels is not None:
-            return _without_padding(labels, inputs, outputs)
+            return without_padding(labels, inputs, outputs)
         if self.task == "regression":
             answers = outputs
         elif self.says_yes_or_no(outputs):
-            answers = (outputs > _threshold(outputs)).long()
+            answers = (outputs > threshold(outputs)).long()
         else:
             answers = outputs.argmax(self.axis)
-        return _without_padding(answers, inputs, outputs)
+        return without_padding(answers, inputs, outputs)
 
     def scorer(self, inputs: Inputs, healthy: Tensor, labels: Tensor | None = None) -> Scorer:
         """Scores against the `labels`, or else by agreement with the healthy model."""
         return Scorer(self.targets(inputs, healthy, labels), healthy, self.balanced)
-
-
-def _without_padding(targets: Tensor, inputs: Inputs, outputs: Tensor) -> Tensor:
-    named = inputs if isinstance(inputs, dict) else {}
-    mask = named.get("decoder_attention_mask" if "decoder_input_ids" in named else "attention_mask")
-    if mask is None or outputs.ndim != 3 or not outputs.shape[1:2] == targets.shape[1:2] == mask.shape[1:]:
-        return targets
-    hidden = (mask == 0).reshape(*mask.shape, *[1] * (targets.ndim - 2))
-    return targets.masked_fill(hidden, torch.nan if targets.is_floating_point() else UNLABELLED)
-
-
-def class_axis(outputs: Tensor, labels: Tensor | None = None) -> int:
-    """Where the scores of the classes lie: last, or on axis 1 of images, unless `labels` show otherwise."""
-    usual, other = (1, -1) if outputs.ndim > 3 else (-1, 1)
-    if labels is None or outputs.ndim < 3:
-        return usual
-
-    def fits(axis: int) -> bool:
-        return _without_ones(outputs.select(axis, 0).shape[1:]) == _without_ones(labels.shape[1:])
-
-    return other if fits(other) and not fits(usual) and outputs.shape[other] > 1 else usual
-
-
-def is_known(targets: Tensor) -> Tensor:
-    """Where there is a target to meet."""
-    return ~targets.isnan() if targets.is_floating_point() else targets != UNLABELLED
 
 
 def shares(labels: Tensor, balanced: bool) -> Tensor:
@@ -229,35 +209,6 @@ def variances(targets: Tensor) -> Tensor:
     return own.where(varies, sizes.clamp(min=varying.mean()))[0]
 
 
-def _without_ones(shape: torch.Size) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 def task_of(targets: Tensor | None) -> str:
     """Real targets make a regression."""
     return "regression" if targets is not None and targets.is_floating_point() else "classification"
-
-
-def are_probabilities(healthy: Tensor) -> bool:
-    """Whether a classifier ends in a softmax or sigmoids, judging by its outputs."""
-    return bool(((healthy >= 0) & (healthy <= 1)).all())
-
-
-def _threshold(healthy: Tensor) -> float:
-    return 0.5 if are_probabilities(healthy) else 0.0
-
-
-def leads(scores: Tensor) -> Tensor:
-    """How far the highest score along the last axis is ahead of the next."""
-    first, second = scores.topk(2).values.unbind(-1)
-    return first - second
-
-
-def finite_rows(outputs: Tensor) -> Tensor:
-    """Whether every number along the last axis is finite."""
-    return (outputs * 0).sum(-1) == 0  # Several times as fast as `isfinite().all(-1)`.
-
-
-def surely_finite(values: Tensor) -> bool:
-    """True only if all are finite, and their sum is not HUGE: a cheap way round handling the other cases."""
-    return not is_traced() and abs(values.sum().item()) < HUGE

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from outlast import calling
+from outlast.answers import UNLABELLED
 from outlast.campaigns.outcomes import CHANGED
 from outlast.campaigns.pairs import slices
 from outlast.campaigns.subject import Subject
 from outlast.campaigns.twin import Twin
 from outlast.products import fast_products
-from outlast.scores import UNLABELLED, WORST_R2, Scorer
+from outlast.scores import WORST_R2, Scorer
 from outlast.training.layout import fastest_layout
 
 

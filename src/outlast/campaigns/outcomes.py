@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.answers import UNLABELLED, class_axis, finite_rows, surely_finite
 from outlast.calling import Inputs
 from outlast.errors import InputError, require_choice, require_positive
-from outlast.scores import UNLABELLED, finite_rows, surely_finite
 
 CHANGED, NON_FINITE, LOST, GAINED, WITHOUT_EFFECT, UNUSED, RAN_PLAINLY = (1 << bit for bit in range(7))
 
@@ -116,7 +116,7 @@ class Criterion:
         return int((right if surely_finite(outputs) else right[_finite(outputs)]).count_nonzero())
 
     def _require_classes(self, healthy: Tensor, labels: Tensor) -> None:
-        classes = healthy.shape[_class_axis(healthy)] if self.picks_highest else 2
+        classes = healthy.shape[class_axis(healthy)] if self.picks_highest else 2
         is_outside = (labels < 0) | (labels >= classes)
         if (labels % 1).any() or (healthy.is_floating_point() and is_outside.any()):
             raise InputError(
@@ -129,7 +129,7 @@ class Criterion:
             return outputs
         if self.prediction in ("logit", "probability"):
             return outputs > (0.5 if self.prediction == "probability" else 0)
-        axis = _class_axis(outputs)
+        axis = class_axis(outputs)
         if outputs.ndim < 2 or outputs.shape[axis] < 2:
             raise InputError(
                 "The model has one output, so there is no highest-scoring class. Give a tolerance for "
@@ -168,11 +168,6 @@ def _name_of_features(returned: object) -> str | None:
         return None
     name = str(next(iter(returned), ""))
     return name if any(word in name for word in ("hidden", "embed", "feature", "pooler")) else None
-
-
-def _class_axis(outputs: Tensor) -> int:
-    """Where the scores of the classes lie: last, except in a segmented image."""
-    return 1 if outputs.ndim > 3 else -1
 
 
 def _any_in_row(marks: Tensor) -> Tensor:

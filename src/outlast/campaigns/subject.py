@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from outlast import calling
+from outlast.answers import UNLABELLED
 from outlast.calling import Inputs
 from outlast.campaigns.outcomes import Criterion, Prediction
 from outlast.errors import InputError
 from outlast.faults.records import Target
-from outlast.scores import UNLABELLED
 
 Indices: TypeAlias = NDArray[np.int64]
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from outlast.answers import HUGE, finite_rows, surely_finite
 from outlast.faults.words import computable
 from outlast.kernel.settings import RELIABILITY_FLOOR, RELIABILITY_RATE
-from outlast.scores import HUGE, finite_rows, surely_finite
 
 
 class Judge(nn.Module, ABC):

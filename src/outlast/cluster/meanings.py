@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from outlast.answers import are_probabilities, leads
 from outlast.errors import InputError, require_choice
-from outlast.scores import TASKS, are_probabilities, leads
+from outlast.scores import TASKS
 from outlast.training.losses import as_outputs
 
 # Softened probabilities keep the ranking of the losing classes, which is most of what an anchor knows.

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outlast import calling
+from outlast.answers import are_probabilities, class_axis, is_known
 from outlast.hardening.method import Mission
-from outlast.scores import Reading, are_probabilities, class_axis, is_known, shares, variances
+from outlast.scores import Reading, shares, variances
 from outlast.training.losses import Loss, as_outputs, checked_loss
 
 _ROWS_TO_READ, _ROWS_FOR_VARIANCES = 64, 10_000

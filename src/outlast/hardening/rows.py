@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.answers import class_axis
 from outlast.errors import InputError, require_choice
-from outlast.scores import MODEL_TASKS, Reading, class_axis, task_of
+from outlast.scores import MODEL_TASKS, Reading, task_of
 
 _MOST_SCORED, _MOST_FOR_CHOOSING = 2000, 1000
 _TEST_ROWS_TO_SHARE = 300

@@ -8,12 +8,12 @@ import pandas as pd
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.answers import are_probabilities
 from outlast.errors import InputError
 from outlast.files.data import load_alike, load_data
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.recoding import recoded
 from outlast.hardening.rows import answers, as_labels
-from outlast.scores import are_probabilities
 
 _MOST_TEST_ROWS = 10_000
 _NAMED = (str, os.PathLike, pd.DataFrame, Dataset)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from outlast.answers import UNLABELLED, without_ones
 from outlast.errors import InputError
-from outlast.scores import UNLABELLED
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
@@ -46,21 +46,21 @@ def checked_loss(name: str | None, targets: Tensor, row: torch.Size) -> str:
     """The name of the loss to use, once `targets` are known to suit it and outputs whose rows are `row`."""
     labels = not targets.is_floating_point()
     name = name or ("cross_entropy" if labels else "squared")
-    classes, given = row[-1] if row else 1, _without_ones(targets.shape[1:])
+    classes, given = row[-1] if row else 1, without_ones(targets.shape[1:])
     if name == "cross_entropy" and classes == 1:
         raise InputError(
             "Cross-entropy needs an output for each class, and the model has one output. "
             'Choose loss="binary_cross_entropy" if that is a logit, and "squared" if it is a probability. '
             "For regression, pass floats."
         )
-    if labels and classes > 1 and given == _without_ones(row[:-1]):
+    if labels and classes > 1 and given == without_ones(row[:-1]):
         known = (targets >= 0) & (targets < classes) | (targets == UNLABELLED) & (name == "cross_entropy")
         if not known.all():
             raise InputError(
                 f"The model has {classes} outputs, so labels run from 0 to {classes - 1}; "
                 f"got {int(targets[~known][0])}."
             )
-    elif given != _without_ones(row) or (labels and name == "cross_entropy"):
+    elif given != without_ones(row) or (labels and name == "cross_entropy"):
         raise InputError(
             f"Each row of the targets holds {'labels' if labels else 'floats'} of shape "
             f"{tuple(targets.shape[1:])}, but the model puts out {tuple(row)}. "
@@ -69,7 +69,3 @@ def checked_loss(name: str | None, targets: Tensor, row: torch.Size) -> str:
     elif name != "squared" and not (targets.min() >= 0 and targets.max() <= 1):
         raise InputError(f"The targets of {name} are probabilities or memberships, from 0 to 1.")
     return name
-
-
-def _without_ones(shape: torch.Size) -> list[int]:
-    return [size for size in shape if size != 1]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from outlast.answers import leads
 from outlast.campaigns.graph.channels import Channel, carry
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.course import Course
@@ -16,7 +17,6 @@ from outlast.campaigns.graph.margins import Margins
 from outlast.campaigns.graph.tape import Step, Value
 from outlast.campaigns.pairs import slices
 from outlast.faults.words import computable
-from outlast.scores import leads
 
 # Past this size a sum may overflow, and how it does depends on the order of its terms.
 HUGE = 1e18

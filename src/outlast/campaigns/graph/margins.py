@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from outlast.answers import leads
 from outlast.campaigns.graph.channels import Channel
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.layers import Dense, Layer
 from outlast.campaigns.graph.tape import Step, Tape, Value, aten
-from outlast.scores import leads
 
 # With fewer classes, running the layer is as cheap as the proof.
 _MANY_CLASSES = 64
