@@ -411,3 +411,40 @@ def test_faults_come_and_go_inside_one_autocast_block():
             damaged.advance(1)
             assert not model(x).any()
         assert torch.equal(model(x), healthy)
+
+
+@pytest.mark.parametrize("inner", ["dead", "bitflip", "noise"])
+@pytest.mark.parametrize("outer", ["stuck", "bitflip", "weakened", "drift"])
+def test_one_block_inside_another_leaves_nothing_behind(outer, inner):
+    model = network()
+    before = bits(model)
+    first, second = (Wear(each, when=Exactly(300)).sample(model, 10, len(each)) for each in (outer, inner))
+    with damage(model, first) as one:
+        one.advance(5)
+        half_way = bits(model)
+        with damage(model, second) as two:
+            for time in range(11):
+                two.advance(time)
+                model(torch.ones(1, 20)).sum().backward()
+            with pytest.raises(InputError, match=r"first \+ second"):
+                one.advance(6)
+        model(torch.ones(1, 20))
+        assert bits(model) == half_way
+        one.advance(10)
+    assert bits(model) == before
+
+
+def test_blocks_on_other_tensors_advance_freely_and_any_may_end_first():
+    model = network()
+    before = bits(model)
+    wears = [Wear("dead", on, Exactly(fraction=0.5)) for on in ("biases", "links", "links")]
+    blocks = [damage(model, wear.sample(model, 10, seed)) for seed, wear in enumerate(wears)]
+    biases = blocks[0].__enter__()
+    blocks[1].__enter__().advance()
+    links = blocks[2].__enter__()
+    biases.advance()
+    links.advance()
+    assert (biases.failed, links.failed) == (17, 360)
+    for block in blocks:
+        block.__exit__(None, None, None)
+    assert bits(model) == before

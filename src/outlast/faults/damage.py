@@ -58,6 +58,7 @@ class Damage:
         self._tensors = [faults.tensor for faults in self._weights]
         self._settled: list[object] | None = None
         self._undo = ExitStack()
+        self._above: list[Damage] = []  # Blocks opened later, on some of the same tensors.
 
     @property
     def failed(self) -> int:
@@ -72,6 +73,13 @@ class Damage:
             raise InputError("The `with` block has ended, and the faults are gone.")
         if math.isnan(time) or time < self.time:
             raise InputError(f"Cannot go from time {self.time:g} to {time:g}: failures are not undone.")
+        if self._above:
+            if time == self.time:
+                return
+            raise InputError(
+                "A later `damage` block is open on the same weights, and would take these faults for clean "
+                "values. Put both in one block: damage(model, first + second)."
+            )
         self._settle_if_written()
         self.time = time
         for keeper in self._keepers:
@@ -105,6 +113,8 @@ class Damage:
     def __enter__(self) -> "Damage":
         _watch_optimisers()
         with ExitStack() as undo:
+            for earlier in tuple(_IN_FORCE):
+                earlier._give_way_to(self, undo)
             for keeper in self._keepers:
                 undo.callback(keeper.restore)
             for faults in self._weights:
@@ -125,8 +135,21 @@ class Damage:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for later in reversed(tuple(self._above)):
+            later.__exit__()
         self._undo.close()
         torch.clear_autocast_cache()
+
+    def _give_way_to(self, later: "Damage", undo: ExitStack) -> None:
+        """Stop taking writes for learning, in the tensors that a `later` block strikes too."""
+        struck = set(map(id, later._tensors))
+        if shared := [faults for faults in self._weights if id(faults.tensor) in struck]:
+            self._settle_if_written()
+            self._above.append(later)
+            undo.callback(self._above.remove, later)
+            for faults in shared:
+                undo.callback(setattr, faults, "is_covered", faults.is_covered)
+                faults.is_covered = True
 
     def _on_gradient(self, faults: WeightFaults, gradient: Tensor) -> Tensor:
         self._settled = None  # A hand-written step through `.data` leaves no other trace.
@@ -143,6 +166,13 @@ class Damage:
         for faults in self._weights:
             faults.settle()
         self._settled = self._fingerprint()
+
+
+def settle(model: nn.Module) -> None:
+    """Put a model's faults back if it was written to, as calling it would."""
+    for damaged in _IN_FORCE:
+        if damaged.model is model:
+            damaged._settle_if_written()
 
 
 def _keepers(weights: Sequence[WeightFaults], state: State) -> Iterator[WeightFaults]:

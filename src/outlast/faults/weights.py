@@ -31,6 +31,7 @@ class WeightFaults:
     def __init__(self, name: str, tensor: Tensor, hits: Hits) -> None:
         self.name, self.tensor, self.hits = name, tensor, hits
         self.struck = 0
+        self.is_covered = False  # By later faults, whose writes are no learning.
         self.changes_gradient = hits.uses("gain")
         self._now, self._times = 0.0, hits.packed("time")
         self._is_versioned = not tensor.is_inference()
@@ -62,7 +63,7 @@ class WeightFaults:
     def settle(self) -> None:
         """Put the faults back in force after something has written to the tensor."""
         self._follow()
-        if self._analog is None:
+        if self._analog is None or self.is_covered:
             self._hold()
         elif self.struck:
             self._analog.absorb(self._memory)
