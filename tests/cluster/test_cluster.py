@@ -97,3 +97,13 @@ def test_members_may_differ_in_architecture_and_calling_convention():
 def test_bad_clusters_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()(torch.ones(1, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("judge", JUDGES)
+def test_a_cluster_can_be_converted_to_16_bits(judge, dtype):
+    cluster, x = Cluster([nn.Linear(8, 3) for _ in range(3)], judge), torch.randn(20, 8)
+    expected = cluster.eval()(x)
+    cluster.to(dtype).train()
+    torch.testing.assert_close(cluster(x.to(dtype)).float(), expected, atol=0.03, rtol=0)
+    assert cluster(x.to(dtype)).isfinite().all()

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from outlast import calling
+from outlast.answers import real_positions
 from outlast.calling import Inputs, learning
 from outlast.cluster.anchors import Anchors
 from outlast.cluster.cluster import Cluster
-from outlast.cluster.feedback import Feedback, Work, check_labels
+from outlast.cluster.feedback import Feedback, Work, checked_labels
 from outlast.cluster.meanings import Meaning
 from outlast.cluster.stepper import WILD, Stepper
 from outlast.faults.words import computable, within
@@ -36,9 +37,8 @@ class AnchoredFeedback(Feedback):
     def __init__(self, cluster: Cluster, meaning: Meaning, anchors: Anchors) -> None:
         super().__init__(cluster, meaning)
         self.anchors, self.optimiser = anchors, Stepper(self.weights, cluster.stacked)
-        answers = computable(anchors.answers)
-        self._ignorance = meaning.ignorance(answers)
-        self._limit = WILD * float(answers.abs().max())
+        self._ignorance = meaning.ignorance(anchors.real_answers())
+        self._limit = WILD * float(anchors.answers.abs().max())
         self._arranged = fastest_layout(cluster, anchors[:2][0])
         self._rounds = self._inputs_in_round = 0
         self._rest = [0] * cluster.runs
@@ -47,7 +47,7 @@ class AnchoredFeedback(Feedback):
     def serve(self, inputs: Inputs, labels: Tensor | None) -> Tensor:
         with torch.no_grad():
             answer = self.cluster.verdict(self._screened(inputs, self.work), served=True)
-        check_labels(labels, answer)
+        labels = None if labels is None else checked_labels(labels, inputs, answer)
         rows = answer.shape[0]
         self.work.forward += rows
         self._inputs_in_round += rows
@@ -86,7 +86,9 @@ class AnchoredFeedback(Feedback):
         size = min(ROUND, len(self.anchors))
         inputs, recorded = self.anchors.going_round(self._rounds * size, size)
         verdict = computable(self.cluster.verdict(self._screened(self._arranged(inputs), self.work)))
-        losses = self._by_run(self.meaning.distance(verdict, computable(recorded)))
+        losses = self._by_run(
+            self.meaning.distance(verdict, computable(recorded)), real_positions(inputs, verdict)
+        )
         errors = losses.tolist()
         active = [self._check(run, error, size) for run, error in enumerate(errors)]
         if not any(active):
@@ -118,9 +120,10 @@ class AnchoredFeedback(Feedback):
 
     def _live_losses(self, inputs: Inputs, labels: Tensor | None) -> Tensor:
         outputs = computable(self._tamed(super().member_outputs(inputs)))
+        real = real_positions(inputs, outputs[0])
         if labels is not None:
             verdict = self.cluster.verdict(outputs)
-            return _TEACHER_WEIGHT * self._by_run(self.meaning.label_loss(verdict, labels))
+            return _TEACHER_WEIGHT * self._by_run(self.meaning.label_loss(verdict, labels), real)
         consensus = self.cluster.verdict(outputs.detach())
         outputs = torch.where(outputs.isfinite(), outputs, consensus)
-        return _CONSENSUS_WEIGHT * self._by_run(self.meaning.distance(outputs, consensus))
+        return _CONSENSUS_WEIGHT * self._by_run(self.meaning.distance(outputs, consensus), real)

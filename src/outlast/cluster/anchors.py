@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from outlast import calling
+from outlast.answers import real_positions
 from outlast.calling import Inputs
 from outlast.errors import InputError
+from outlast.faults.words import computable
 
 FEWEST = 8
 MOST_BYTES = 256 * 2**20
@@ -55,6 +57,12 @@ class Anchors:
     def after(self, rows: int) -> "Anchors":
         """All but the first few, in the same memory."""
         return replace(self, codes=calling.take(self.codes, slice(rows, None)), answers=self.answers[rows:])
+
+    def real_answers(self) -> Tensor:
+        """The answers in a type to compute with, and without any padding."""
+        may_be_padded = self.answers.ndim == 3 and isinstance(self.codes, dict)  # Decoding all takes memory.
+        real = real_positions(*self[:]) if may_be_padded else None
+        return computable(self.answers if real is None else self.answers[real])
 
     def __len__(self) -> int:
         return len(self.answers)

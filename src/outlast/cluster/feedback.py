@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outlast import calling
+from outlast.answers import is_known, real_positions, without_padding
 from outlast.calling import Inputs, learning
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.meanings import Meaning
@@ -70,8 +71,9 @@ class Feedback(ABC):
     def _gradients(self, losses: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(losses.sum(), self.weights, materialize_grads=True)
 
-    def _by_run(self, rows: Tensor) -> Tensor:
-        return rows.reshape(-1, self.cluster.runs).mean(0)
+    def _by_run(self, losses: Tensor, real: Tensor | None) -> Tensor:
+        """Each run's mean, over the `real` positions or over all."""
+        return (losses if real is None else losses[..., real]).reshape(-1, self.cluster.runs).mean(0)
 
 
 class PaperFeedback(Feedback):
@@ -89,13 +91,12 @@ class PaperFeedback(Feedback):
     @learning()
     def serve(self, inputs: Inputs, labels: Tensor | None) -> Tensor:
         outputs = self.member_outputs(inputs)
-        check_labels(labels, outputs[0])
         found = self.meaning.activations(outputs)
         wanted = self.cluster.verdict(found.detach())
         if labels is not None:
-            taught = as_outputs(labels, wanted.shape).to(wanted)
+            taught = as_outputs(checked_labels(labels, inputs, wanted), wanted.shape).to(wanted)
             wanted = torch.where(taught.isfinite(), taught, wanted)
-        losses = self._by_run((found - wanted).square().sum((0, -1)) / 2)
+        losses = self._by_run((found - wanted).square().sum((0, -1)) / 2, real_positions(inputs, wanted))
         held = [weight.grad for weight in self.weights]
         for weight, gradient in zip(self.weights, self._gradients(losses), strict=True):
             weight.grad = gradient.nan_to_num(0, 0, 0)
@@ -107,12 +108,17 @@ class PaperFeedback(Feedback):
         return self.cluster.verdict(outputs.detach(), served=True)
 
 
-def check_labels(labels: Tensor | None, answer: Tensor) -> None:
-    """Refuse labels that do not fit the cluster's answer."""
-    if labels is not None:
-        if len(labels) != len(answer):
-            raise InputError(f"There are {len(answer)} rows of inputs but {len(labels)} labels.")
+def checked_labels(labels: Tensor, inputs: Inputs, answer: Tensor) -> Tensor:
+    """Labels that fit the cluster's answer, with NaN where there is none."""
+    if len(labels) != len(answer):
+        raise InputError(f"There are {len(answer)} rows of inputs but {len(labels)} labels.")
+    labels = without_padding(labels, inputs, answer)
+    if labels.is_floating_point() or (known := is_known(labels)).all():
         checked_loss("squared", labels, answer.shape[1:])
+        return labels
+    checked_loss("squared", labels * known, answer.shape[1:])
+    wanted = as_outputs(labels * known, answer.shape).float()
+    return wanted.where(known.reshape(*answer.shape[:-1], -1), torch.nan)
 
 
 def is_plain(rule: Rule) -> bool:

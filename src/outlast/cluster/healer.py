@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
+from outlast.answers import real_positions
 from outlast.calling import Inputs, learning
 from outlast.cluster import checkpoints
 from outlast.cluster.anchored import AnchoredFeedback
@@ -21,11 +22,13 @@ from outlast.cluster.anchors import Anchors
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.feedback import Feedback, PaperFeedback, Work, member_outputs
 from outlast.cluster.health import Health
-from outlast.cluster.meanings import MEANINGS, meaning_of, require_doubt
+from outlast.cluster.meanings import MEANINGS, Values, meaning_of, require_doubt
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
+from outlast.faults.damage import settle
 from outlast.faults.words import computable
 from outlast.hardening.description import describe
 from outlast.products import fast_products
+from outlast.scores import variances
 from outlast.training.rules import Adam, Rule
 
 _SET_ASIDE = 8  # One anchor in this many is never learnt from, and so can tell the cluster's health.
@@ -35,11 +38,15 @@ _is_training = attrgetter("training")
 
 @dataclass(frozen=True)
 class _Habits:
-    """What commissioning found: the outputs' `meaning`, whether they are `flat`, and the inputs' `axes`."""
+    """What commissioning found: the outputs' `meaning`, whether they are `flat`, and the inputs' `axes`.
+
+    A regression's outputs have `variances`, unless they never vary.
+    """
 
     meaning: str
     flat: bool
     axes: tuple[int, ...]
+    variances: Tensor | None = None
 
 
 class Healer:
@@ -85,9 +92,13 @@ class Healer:
                 with fast_products(self.cluster):
                     kept = Anchors.record(answer, inputs, anchors, seed)
             meaning = meaning_of(task, healthy if kept is None else kept.answers)
+            spread = None
             if kept is not None and meaning == "logits":
-                require_doubt(computable(kept.answers))
-            self._commission(kept, _Habits(meaning, healthy.ndim == 1, _axes(inputs)), rule)
+                require_doubt(kept.real_answers())
+            if kept is not None and meaning == "values":
+                with suppress(InputError):
+                    spread = variances(kept.real_answers())
+            self._commission(kept, _Habits(meaning, healthy.ndim == 1, _axes(inputs), spread), rule)
 
     def __call__(self, inputs: Inputs, labels: Tensor | None = None) -> Tensor:
         """Answer a batch, then learn. Give `labels` whenever there are any."""
@@ -117,7 +128,8 @@ class Healer:
         inputs, recorded = self._anchors[: self._witnesses]
         with self._serving(), torch.no_grad():
             answers = self._in_batches(self._feedback.member_outputs, inputs)
-        return Health.of(self._feedback.meaning, computable(answers), computable(recorded), drop)
+        real = real_positions(inputs, recorded)
+        return Health.of(self._feedback.meaning, computable(answers), computable(recorded), real, drop)
 
     @property
     def work(self) -> Work:
@@ -169,7 +181,7 @@ class Healer:
 
     def _commission(self, anchors: Anchors | None, habits: _Habits, rule: Rule | None) -> None:
         self._anchors, self._habits, self._rule = anchors, habits, rule
-        meaning = MEANINGS[habits.meaning]
+        meaning = MEANINGS[habits.meaning] if habits.variances is None else Values(habits.variances)
         self._feedback: Feedback
         if anchors is None:
             self._feedback = PaperFeedback(self.cluster, meaning, rule or Adam())
@@ -205,6 +217,7 @@ class Healer:
 
     def _serving(self) -> AbstractContextManager[None]:
         """Dropout and batch statistics off, whatever mode the model was left in."""
+        settle(self.cluster)  # The members are called past the cluster's own hooks.
         if any(map(_is_training, self._modules)):
             return calling.in_mode(self.cluster, training=False)
         return nullcontext()

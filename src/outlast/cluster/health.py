@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from outlast.cluster.meanings import Meaning, Values
@@ -19,9 +20,16 @@ class Health:
     warning: bool
 
     @classmethod
-    def of(cls, meaning: Meaning, answers: Tensor, recorded: Tensor, drop: float) -> "Health":
-        """From today's answers to anchors that were never learnt from."""
+    def of(
+        cls, meaning: Meaning, answers: Tensor, recorded: Tensor, real: Tensor | None, drop: float
+    ) -> "Health":
+        """From today's answers to anchors that were never learnt from, at the `real` positions or at all."""
+        counts = None
+        if real is not None:
+            answers, recorded, counts = answers[real], recorded[real], real.sum(1)
         rows = meaning.score_lost(answers, recorded).clamp(max=1e6).reshape(len(answers), -1).mean(1).cpu()
+        if counts is not None:  # The positions of a row are no independent samples.
+            rows = torch.stack([each.mean() for each in rows.split(counts[counts > 0].tolist())])
         likely = mean_of(rows)
         if isinstance(meaning, Values):
             return cls(Estimate(likely.value, max(likely.low, 0), likely.high), likely.high > drop / 2)

@@ -54,7 +54,8 @@ class Weighted(Judge):
     @property
     def weights(self) -> Tensor:
         """Each member's share of the verdict, as `[members, runs]`."""
-        relative = self.deviation / self.deviation.mean(0).clamp(min=1e-30)
+        deviation = computable(self.deviation)
+        relative = deviation / deviation.mean(0).clamp(min=1e-30)
         trust = 1 / (relative + RELIABILITY_FLOOR)
         return torch.div(trust, trust.sum(0))
 
@@ -64,11 +65,12 @@ class Weighted(Judge):
 
     def observe(self, outputs: Tensor) -> None:
         members, runs = self.deviation.shape
-        outputs, before = outputs.detach().float(), self.deviation.to(outputs.device)
+        outputs, before = outputs.detach().float(), self.deviation.to(outputs.device, torch.float32)
         distance = (outputs - _median(outputs)).square().sum(-1).reshape(members, -1, runs)
         usable = finite_rows(outputs).reshape(distance.shape)
         recent = torch.where(usable, distance.clamp(max=1e30), before[:, None]).mean(1)
-        self.deviation.copy_(before.lerp(recent, 1 - (1 - RELIABILITY_RATE) ** outputs.shape[1]))
+        after = before.lerp(recent, 1 - (1 - RELIABILITY_RATE) ** outputs.shape[1])
+        self.deviation.copy_(after.clamp(max=torch.finfo(self.deviation.dtype).max))
 
 
 JUDGES: dict[str, type[Judge]] = {"mean": Mean, "median": Median, "weighted": Weighted}

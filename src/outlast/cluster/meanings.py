@@ -8,12 +8,13 @@ from torch.nn import functional as F
 
 from outlast.answers import are_probabilities, leads
 from outlast.errors import InputError, require_choice
-from outlast.scores import TASKS
+from outlast.scores import MODEL_TASKS
 from outlast.training.losses import as_outputs
 
 # Softened probabilities keep the ranking of the losing classes, which is most of what an anchor knows.
 _TEMPERATURE = 4.0
 _BEYOND_DOUBT = 5 * _TEMPERATURE  # A lead in logits at which even the softened answer hardly moves.
+_RULED_OUT = -1000.0  # Logits this low mask a class, and would swamp an average.
 
 
 class Meaning(ABC):
@@ -35,16 +36,24 @@ class Meaning(ABC):
     def activations(self, outputs: Tensor) -> Tensor:
         """The outputs on the scale of their targets."""
 
+    def average(self, reference: Tensor) -> Tensor:
+        """The mean answer over the rows."""
+        return reference.mean(0)
+
     def ignorance(self, reference: Tensor) -> float:
         """The distance of always giving the reference's average answer."""
-        return float(self.distance(reference.mean(0), reference).mean())
+        return float(self.distance(self.average(reference), reference).mean())
 
 
 class Values(Meaning):
-    """Regression."""
+    """Regression. Errors count against the outputs' `variances`, so that no unit matters."""
+
+    def __init__(self, variances: Tensor | None = None) -> None:
+        self._gains = None if variances is None else variances.rsqrt().float()
 
     def distance(self, outputs: Tensor, reference: Tensor) -> Tensor:
-        return (outputs - reference).square().mean(-1)
+        errors = outputs - reference
+        return (errors if self._gains is None else errors * self._gains).square().mean(-1)
 
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         labels = labels.reshape(outputs.shape)
@@ -64,6 +73,11 @@ class Logits(Meaning):
     def logits(self, outputs: Tensor) -> Tensor:
         """One logit for each class."""
         return F.pad(outputs, (1, 0)) if outputs.shape[-1] == 1 else outputs
+
+    def average(self, reference: Tensor) -> Tensor:
+        if not (is_ruled_out := reference <= _RULED_OUT).any():
+            return reference.mean(0)
+        return reference.masked_fill(is_ruled_out, torch.nan).nanmean(0).nan_to_num(_RULED_OUT)
 
     def distance(self, outputs: Tensor, reference: Tensor) -> Tensor:
         found, wanted = ((self.logits(each) / _TEMPERATURE).log_softmax(-1) for each in (outputs, reference))
@@ -105,6 +119,9 @@ class Labels(Meaning):
     def __init__(self, each: Logits) -> None:
         self._each = each
 
+    def average(self, reference: Tensor) -> Tensor:
+        return self._each.average(reference)
+
     def distance(self, outputs: Tensor, reference: Tensor) -> Tensor:
         return self._each.distance(outputs[..., None], reference[..., None]).mean(-1)
 
@@ -129,7 +146,7 @@ MEANINGS: dict[str, Meaning] = {
 
 def meaning_of(task: str, healthy: Tensor) -> str:
     """The key in MEANINGS for a model that gives these outputs."""
-    require_choice("task", task, (*TASKS, "multilabel"))
+    require_choice("task", task, MODEL_TASKS)
     if task == "regression":
         return "values"
     if task == "classification" and healthy.ndim > 3:

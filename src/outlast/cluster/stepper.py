@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outlast.faults.words import computable, within
+from outlast.faults.words import computable, peak, within
 from outlast.training.optimisers import Lean
 
 _FORGETTING = 0.3
@@ -30,13 +30,14 @@ class Stepper(Lean):
     def __init__(self, weights: Sequence[Tensor], stacked: tuple[int, ...]) -> None:
         super().__init__(weights, {})
         self._weights, self._networks, self._groups = weights, stacked or (1, 1), _grouped(weights)
+        ranges = _ranges(weights, stacked)
         # A group's state is kept under its first tensor, and what all share under the very first.
         for group in self._groups:
             healthy = [computable(weight.detach()).reshape(*self._networks, -1) for weight in weights[group]]
-            scales = torch.stack([each.square().mean(-1).sqrt() for each in healthy], -1)
+            scales, limits = zip(*ranges[group], strict=True)
             self.state[weights[group.start]] = {
-                "scales": scales.clamp(min=_SMALLEST_SCALE),
-                "limits": [max(WILD * float(each.abs().max()), 1) for each in healthy],
+                "scales": torch.stack(scales, -1),
+                "limits": list(limits),
                 "mean": torch.zeros_like(joined := torch.cat(healthy, -1)),
                 "power": torch.zeros_like(joined),
             }
@@ -106,6 +107,22 @@ class Stepper(Lean):
     def _state_of(self, group: slice) -> dict[str, Any]:
         state: dict[str, Any] = self.state[self._weights[group.start]]
         return state
+
+
+def _ranges(weights: Sequence[Tensor], stacked: tuple[int, ...]) -> list[tuple[Tensor, float]]:
+    """Each tensor's scale in each network, and the limit beyond which its weights are wild.
+
+    A bias near zero must be free to grow, but only as far as suits the links before it: those may be tiny
+    because they carry the unit of the inputs or the outputs.
+    """
+    ranges, least_scale, least_limit = [], _SMALLEST_SCALE, 1.0
+    for weight in weights:
+        values = computable(weight.detach()).reshape(*(stacked or (1, 1)), -1)
+        scale, limit = values.square().mean(-1).sqrt(), WILD * peak(values)
+        if weight.ndim - len(stacked) >= 2 and limit:
+            least_scale, least_limit = min(float(scale.max()), _SMALLEST_SCALE), min(limit, 1)
+        ranges.append((scale.clamp(min=least_scale), max(limit, least_limit)))
+    return ranges
 
 
 def _zero_beyond(wild: Sequence[tuple[Tensor, float]]) -> None:
