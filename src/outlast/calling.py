@@ -188,12 +188,15 @@ def as_inputs(x: Any, model: nn.Module | None = None) -> Inputs:
     return inputs
 
 
-def as_examples(data: Any, model: nn.Module | None = None) -> tuple[Inputs, Tensor]:
-    """Checked inputs and targets from a pair `(x, y)` or a DataLoader of such pairs."""
+def as_examples(data: Any, model: nn.Module | None = None, *, narrow: bool = True) -> tuple[Inputs, Tensor]:
+    """Checked inputs and targets from a pair `(x, y)` or a DataLoader of such pairs.
+
+    The targets follow the model into a 16-bit type only if they may be `narrow`.
+    """
     pair = _unpacked(data)
     if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[1] is None:
         raise InputError("The data must be a pair (inputs, targets), or a DataLoader of such pairs.")
-    inputs, targets = as_inputs(pair[0], model), _as_tensor(pair[1], "the targets", model)
+    inputs, targets = as_inputs(pair[0], model), _as_tensor(pair[1], "the targets", model, narrow)
     if len(targets) != count(inputs):
         raise InputError(f"There are {count(inputs)} rows of inputs but {len(targets)} targets.")
     return inputs, targets if targets.is_floating_point() else targets.long()
@@ -204,10 +207,10 @@ def as_data(data: Any, model: nn.Module | None = None) -> tuple[Inputs, Tensor |
     pair = _unpacked(data)
     if not (isinstance(pair, tuple) and len(pair) == 2):
         return as_inputs(pair, model), None
-    return (as_inputs(pair[0], model), None) if pair[1] is None else as_examples(pair, model)
+    return (as_inputs(pair[0], model), None) if pair[1] is None else as_examples(pair, model, narrow=False)
 
 
-def _as_tensor(values: Any, what: str, model: nn.Module | None) -> Tensor:
+def _as_tensor(values: Any, what: str, model: nn.Module | None, narrow: bool = True) -> Tensor:
     try:
         tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     except (TypeError, ValueError) as error:
@@ -218,7 +221,8 @@ def _as_tensor(values: Any, what: str, model: nn.Module | None) -> Tensor:
         next((p for p in model.parameters() if p.is_floating_point()), None) if model is not None else None
     )
     if weight is not None:
-        tensor = tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None)
+        dtype = weight.dtype if narrow else torch.promote_types(weight.dtype, torch.float32)
+        tensor = tensor.to(weight.device, dtype if tensor.is_floating_point() else None)
     # A sum is finite only if every term is, and costs no mask the size of the data.
     if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
         row = int(tensor.isfinite().logical_not().nonzero()[0, 0])

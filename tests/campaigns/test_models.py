@@ -91,6 +91,32 @@ def test_padded_positions_are_not_predictions():
     assert changed[:, :2].tolist() == [[False, False], [False, False], [True, False]]
 
 
+class Marker(nn.Embedding):
+    def forward(self, input_ids, attention_mask):
+        return super().forward(input_ids).squeeze(-1)
+
+
+def test_padding_is_left_out_of_one_number_to_a_position():
+    model = Marker.from_pretrained(-torch.ones(3, 1), freeze=False)
+    ids = torch.tensor([[1, 2], [1, 0]] * 9)
+    x = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    faults = outlast.Schedule.from_map({"weight": [1, 0, 1]}, outlast.Stuck(5))
+    changed = outlast.replay(model, x, faults, prediction="logit").changed
+    assert changed[:, :2].tolist() == [[False, False], [True, False]]
+    with pytest.raises(outlast.InputError, match=r"\[rows, positions, 1\]"):
+        outlast.replay(model, x, faults, tolerance=0.1)
+
+
+def test_the_targets_of_padded_positions_do_not_count():
+    model, ids = Tagger.from_pretrained(torch.eye(3), freeze=False), torch.tensor([[1, 0], [2, 0]])
+    x = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    labels = torch.eye(3)[ids].mul(1.05).masked_fill(ids[..., None] == 0, -1)
+    assert outlast.sweep(model, x, "dead", rates=[0], runs=1, labels=labels).healthy > 0.99
+    fault = outlast.Schedule.from_map({"weight": [[0, 0, 0], [0, 0, 1], [0, 0, 0]]}, outlast.Stuck(5))
+    table = outlast.replay(model, x, fault, labels=labels, tolerance=0.1).to_frame()
+    assert table["accuracy_lost"].tolist() == [0.5]
+
+
 class Recurrent(nn.Module):
     def __init__(self, core):
         super().__init__()

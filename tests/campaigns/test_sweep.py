@@ -73,3 +73,23 @@ def test_a_bit_error_rate_counts_every_bit_and_runs_that_agree_still_leave_doubt
 def test_bad_input_is_named(options, message):
     with pytest.raises(outlast.InputError, match=message):
         outlast.sweep(*lookup()[:2], jobs=SERIAL, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_one_hot_labels_score_as_their_classes_do(dtype):
+    model, x, labels = lookup()
+    plain, one_hot = (
+        outlast.sweep(model, x, "dead", rates=[0.5], labels=each, runs=4, jobs=SERIAL)
+        for each in (labels, nn.functional.one_hot(labels).to(dtype))
+    )
+    np.testing.assert_allclose(one_hot.scores, plain.scores)
+
+
+def test_a_16_bit_model_is_scored_against_targets_that_keep_their_digits():
+    model, x = nn.Linear(1, 1).bfloat16(), torch.arange(64.0)[:, None]
+    model.weight.data.fill_(0.25), model.bias.data.fill_(1000)
+    targets = x / 4 + 1000
+    expected = 1 - (model(x.bfloat16()) - targets).square().mean() / targets.var(correction=0)
+    found = outlast.sweep(model, x, "dead", rates=[0], labels=targets, runs=1).healthy
+    assert found == pytest.approx(expected.item())
+    assert found < 0.99

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from outlast import calling
-from outlast.answers import UNLABELLED
+from outlast.answers import is_known
 from outlast.campaigns.outcomes import CHANGED
 from outlast.campaigns.pairs import slices
 from outlast.campaigns.subject import Subject
 from outlast.campaigns.twin import Twin
+from outlast.hardening.rows import as_labels
 from outlast.products import fast_products
 from outlast.scores import WORST_R2, Scorer
 from outlast.training.layout import fastest_layout
@@ -39,9 +40,10 @@ class Marker:
         if labels is not None and self._criterion.picks_highest:
             has_one_output_each = first.is_floating_point() and first[0].numel() == labels[0].numel()
             if labels.is_floating_point() or has_one_output_each:
-                healthy = list(healthy)
+                is_binary = ((labels == 0) | (labels == 1)).all()
+                healthy, labels = list(healthy), as_labels(labels, first) if is_binary else labels
                 self._scorer = Scorer(labels, torch.cat(healthy))
-            self._answers = int((labels != UNLABELLED).sum())
+            self._answers = int(is_known(labels).sum())
         self.name = self._scorer.name if self._scorer else "agreement" if labels is None else "accuracy"
         self.lowest = WORST_R2 if self.name == "R²" else 0.0
         self.healthy = self._score(healthy)

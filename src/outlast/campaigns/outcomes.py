@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import UNLABELLED, class_axis, finite_rows, surely_finite
+from outlast.answers import class_axis, finite_rows, is_known, surely_finite
 from outlast.calling import Inputs
 from outlast.errors import InputError, require_choice, require_positive
 
@@ -65,11 +65,11 @@ class Criterion:
                 "for how far those values may move, or a model with a head."
             )
         output = calling.with_rows(calling.main_output(returned), calling.count(inputs))
-        mask = inputs["attention_mask"] if self.padded and isinstance(inputs, dict) else None
-        if mask is not None and (output.ndim != 3 or output.shape[:2] != mask.shape):
-            mask = None
+        mask = self._padding_mask(inputs, output)
         if self.prediction != "next-token":
-            return output if mask is None else output.masked_fill((mask == 0)[..., None], 0)
+            if mask is None:
+                return output
+            return output.masked_fill((mask == 0)[..., None] if output.ndim == 3 else mask == 0, 0)
         if output.ndim != 3:
             raise InputError(
                 f"Next-token prediction needs outputs [rows, positions, tokens]; got {list(output.shape)}."
@@ -92,7 +92,7 @@ class Criterion:
             )
         reference = self._predicted(healthy)
         if labels is not None and self.tolerance is None and not callable(self.prediction):
-            self._require_classes(healthy, labels[labels != UNLABELLED])
+            self._require_classes(healthy, labels[is_known(labels)])
         if labels is not None or callable(self.prediction):
             self.flags(healthy, reference, labels)
         return reference
@@ -114,6 +114,19 @@ class Criterion:
         else:
             right = self._right(predicted, labels)
         return int((right if surely_finite(outputs) else right[_finite(outputs)]).count_nonzero())
+
+    def _padding_mask(self, inputs: Inputs, output: Tensor) -> Tensor | None:
+        """The attention mask, if the output has an answer for each of its positions."""
+        mask = inputs["attention_mask"] if self.padded and isinstance(inputs, dict) else None
+        if mask is None or output.shape[:2] != mask.shape:
+            return None
+        if output.ndim == 2 and self.tolerance is not None:
+            raise InputError(
+                f"Each output has {mask.shape[1]} values, as many as the padded inputs have positions. If "
+                "they are one to a position, return [rows, positions, 1]; if not, pad to another length."
+            )
+        says_yes_or_no = output.ndim == 2 and self.prediction in ("logit", "probability")
+        return mask if output.ndim == 3 or says_yes_or_no else None
 
     def _require_classes(self, healthy: Tensor, labels: Tensor) -> None:
         classes = healthy.shape[class_axis(healthy)] if self.picks_highest else 2
@@ -158,7 +171,7 @@ class Criterion:
             )
         labels = labels.reshape(predicted.shape)
         if self.tolerance is None:
-            labels = labels.where(labels != UNLABELLED, predicted)
+            labels = labels.where(is_known(labels), predicted)
         return ~self._differ(labels, predicted)
 
 

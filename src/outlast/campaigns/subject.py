@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from outlast import calling
-from outlast.answers import UNLABELLED
+from outlast.answers import unlabelled_where
 from outlast.calling import Inputs
 from outlast.campaigns.outcomes import Criterion, Prediction
 from outlast.errors import InputError
@@ -45,8 +45,7 @@ class Subject:
         mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
         if mask is None or mask.all():
             return cls(model, inputs, labels, Criterion(prediction, tolerance))
-        if labels is not None and labels.shape == mask.shape and not labels.is_floating_point():
-            labels = labels.masked_fill(mask == 0, UNLABELLED)
+        labels = None if labels is None else unlabelled_where(mask == 0, labels)
         return cls(model, inputs, labels, Criterion(prediction, tolerance, padded=True))
 
     def __len__(self) -> int:
