@@ -15,8 +15,6 @@ def subset(size: int, count: int, rng: np.random.Generator) -> NDArray[np.int64]
 
     Every such set is equally likely, because each step treats all numbers alike.
     """
-    if count == size > _FEW:
-        return np.arange(size)
     if count <= _FEW:
         return np.sort(rng.choice(size, count, replace=False, shuffle=False))
     if count < _CROWDED * size:
