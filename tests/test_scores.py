@@ -52,7 +52,7 @@ def test_r2_agrees_with_scikit_learn_and_has_a_floor():
     assert score(outputs * NAN) == score(outputs * INF) == -1
 
 
-@pytest.mark.parametrize("shape", [(50, 3), (50, 40), (50, 6, 3), (50, 3, 4, 4)])
+@pytest.mark.parametrize("shape", [(50, 3), (50, 24), (50, 6, 3), (50, 3, 4, 4)])
 def test_r2_is_the_same_in_any_units(shape):
     targets, noise = torch.randn(2, *shape)
     units = torch.logspace(-6, 9, shape[class_axis(targets)])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from outlast.calling import Inputs
+from outlast.errors import InputError
 from outlast.layers import is_traced
 
 HUGE = 1e19  # Its square overflows a float32. A flipped exponent gives such numbers.
@@ -29,6 +30,16 @@ def real_positions(inputs: Inputs, outputs: Tensor) -> Tensor | None:
     return None if mask is None or outputs.ndim != 3 or outputs.shape[1:2] != mask.shape[1:] else mask != 0
 
 
+def require_clear_positions(inputs: Inputs, outputs: Tensor) -> None:
+    """Refuse yes-or-no or real outputs that may, or may not, belong to the positions of padded inputs."""
+    real = real_positions(inputs, outputs[..., None])
+    if real is not None and not real.all():
+        raise InputError(
+            f"Each output has {outputs.shape[1]} values, as many as the padded inputs have positions. If "
+            "they are one to a position, return [rows, positions, 1]; if not, pad to another length."
+        )
+
+
 def unlabelled_where(hidden: Tensor, targets: Tensor) -> Tensor:
     """The targets, with none at the `hidden` positions if they have positions."""
     if targets.shape[:2] != hidden.shape:
@@ -50,6 +61,13 @@ def is_known(targets: Tensor) -> Tensor:
 def are_probabilities(healthy: Tensor) -> bool:
     """Whether a classifier ends in a softmax or sigmoids, judging by its outputs."""
     return bool(((healthy >= 0) & (healthy <= 1)).all())
+
+
+def are_estimates(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether outputs that are no probabilities lie near the targets, as a regression's do and no logits."""
+    if not targets.is_floating_point() or outputs.numel() != targets.numel() or are_probabilities(outputs):
+        return False
+    return bool((outputs.reshape(targets.shape) - targets).square().mean() < targets.var())
 
 
 def threshold(healthy: Tensor) -> float:

@@ -1,15 +1,16 @@
 """How good a model's outputs are: accuracy for whole-number targets, R² for real ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outlast.answers import (
     class_axis,
     finite_rows,
     is_known,
+    require_clear_positions,
     surely_finite,
     threshold,
     without_ones,
@@ -17,6 +18,7 @@ from outlast.answers import (
 )
 from outlast.calling import Inputs
 from outlast.errors import InputError
+from outlast.units import least_variances, variances
 
 # R² has no lower bound, and one overflowing output would otherwise swamp every mean and plot.
 WORST_R2 = -1.0
@@ -24,8 +26,6 @@ TASKS = ("classification", "regression")
 MODEL_TASKS = (*TASKS, "multilabel")
 # A loss of accuracy that matters, and the disagreement that goes with it: many changed answers were in doubt.
 DROP, DISAGREEMENT = 0.05, 0.12
-# Beyond this many outputs, those whose deviations are mostly within this factor are pixels or samples.
-_FEW_OUTPUTS, _ONE_UNIT = 24, 10
 
 
 class Scorer:
@@ -34,10 +34,12 @@ class Scorer:
     A non-finite output is always wrong. A classifier with one output is read as a probability if its
     healthy outputs all lie in [0, 1], and as a logit otherwise. `balanced` weighs all classes alike.
     `constant` is the score of the best answer that ignores the input. Targets that are UNLABELLED or NaN
-    are left out.
+    are left out. `least` holds a regression's `least_variances`.
     """
 
-    def __init__(self, targets: Tensor, healthy: Tensor, balanced: bool = False) -> None:
+    def __init__(
+        self, targets: Tensor, healthy: Tensor, balanced: bool = False, least: Tensor | None = None
+    ) -> None:
         self.classifies, self.balanced = not targets.is_floating_point(), balanced
         self.name = "balanced " * balanced + "accuracy" if self.classifies else "R²"
         self.shape = healthy.shape
@@ -68,13 +70,13 @@ class Scorer:
             self._weights = shares(targets, balanced)
         else:
             self.constant = 0.0
-            self._variances = variances(targets)
+            self._variances = variances(targets, least)
             self._spreads = self._errors(targets.double().nanmean(0)).sum(-1)
 
     @classmethod
-    def telling(cls, targets: Tensor, healthy: Tensor, drop: float) -> "Scorer":
+    def telling(cls, targets: Tensor, healthy: Tensor, drop: float, least: Tensor | None = None) -> "Scorer":
         """Accuracy is balanced where a wreck that always names the commonest class loses under `drop`."""
-        plain = cls(targets, healthy)
+        plain = cls(targets, healthy, least=least)
         if plain.classifies and plain.constant >= float(plain(healthy)) - drop:
             balanced = cls(targets, healthy, balanced=True)
             if balanced.constant < float(balanced(healthy)) - drop:
@@ -137,13 +139,14 @@ class Reading:
     """What a model's outputs say: their `task`, and the `axis` of their classes.
 
     It is `balanced` if the classes weigh alike. Until it is `confirmed` by labels, a classification may have
-    several labels to a row.
+    several labels to a row. A regression's outputs may have `least_variances`.
     """
 
     task: str = "classification"
     axis: int = -1
     balanced: bool = False
     confirmed: bool = True
+    least_variances: Tensor | None = None
 
     @classmethod
     def of(cls, outputs: Tensor, targets: Tensor | None, task: str | None = None) -> "Reading":
@@ -156,6 +159,12 @@ class Reading:
             return cls("multilabel" if outputs[0].numel() > 1 else "classification")
         return cls("classification", class_axis(outputs, targets))
 
+    def with_units(self, model: nn.Module, inputs: Inputs, labels: Tensor | None) -> "Reading":
+        """The same, having looked at how a regression's outputs are to be weighed."""
+        if self.task != "regression":
+            return self
+        return replace(self, least_variances=least_variances(model, inputs, labels))
+
     def says_yes_or_no(self, outputs: Tensor) -> bool:
         """Whether each of a classifier's outputs is an answer by itself."""
         return self.task == "multilabel" or outputs.ndim == 1 or outputs.shape[self.axis] == 1
@@ -166,6 +175,8 @@ class Reading:
 
     def targets(self, inputs: Inputs, outputs: Tensor, labels: Tensor | None = None) -> Tensor:
         """The `labels`, or else what the healthy `outputs` answer, with none where the inputs are padding."""
+        if self.task != "classification":
+            require_clear_positions(inputs, outputs)
         if labels is not None:
             return without_padding(labels, inputs, outputs)
         if self.task == "regression":
@@ -178,7 +189,7 @@ class Reading:
 
     def scorer(self, inputs: Inputs, healthy: Tensor, labels: Tensor | None = None) -> Scorer:
         """Scores against the `labels`, or else by agreement with the healthy model."""
-        return Scorer(self.targets(inputs, healthy, labels), healthy, self.balanced)
+        return Scorer(self.targets(inputs, healthy, labels), healthy, self.balanced, self.least_variances)
 
 
 def shares(labels: Tensor, balanced: bool) -> Tensor:
@@ -188,25 +199,6 @@ def shares(labels: Tensor, balanced: bool) -> Tensor:
         return known.double() / known.sum()
     counts = labels[known].bincount().double()
     return torch.where(known, 1 / (counts[labels.clamp(min=0)] * counts.count_nonzero()), 0)
-
-
-def variances(targets: Tensor) -> Tensor:
-    """What each output's squared errors are measured against, so that no output's unit matters.
-
-    The positions in a sequence or an image share the variance of their channel: a pixel that hardly varies
-    would otherwise outweigh all the rest.
-    """
-    values = targets.double() if targets.ndim > 1 else targets.double()[:, None]
-    pooled = [axis for axis in range(values.ndim) if axis != class_axis(values) % values.ndim]
-    means = values.nanmean(0, keepdim=True)
-    own, sizes = (each.square().nanmean(pooled, keepdim=True) for each in (values - means, means))
-    varies = own > sizes * torch.finfo(torch.promote_types(targets.dtype, torch.float32)).eps ** 2
-    if not len(varying := own[varies]):
-        raise InputError("The targets are all the same, so there is nothing to score.")
-    if own.numel() > _FEW_OUTPUTS and varying.median() * _ONE_UNIT**2 >= varying.max():
-        return varying.mean()
-    # A constant has no variance, but must not be free to go wrong.
-    return own.where(varies, sizes.clamp(min=varying.mean()))[0]
 
 
 def task_of(targets: Tensor | None) -> str:

@@ -6,17 +6,18 @@ from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import is_known
+from outlast.answers import are_estimates, is_known
+from outlast.calling import Inputs
 from outlast.campaigns.outcomes import CHANGED
 from outlast.campaigns.pairs import slices
 from outlast.campaigns.subject import Subject
 from outlast.campaigns.twin import Twin
 from outlast.hardening.rows import as_labels
 from outlast.products import fast_products
-from outlast.scores import WORST_R2, Scorer
+from outlast.scores import WORST_R2, Reading, Scorer
 from outlast.training.layout import fastest_layout
 
 
@@ -40,9 +41,8 @@ class Marker:
         if labels is not None and self._criterion.picks_highest:
             has_one_output_each = first.is_floating_point() and first[0].numel() == labels[0].numel()
             if labels.is_floating_point() or has_one_output_each:
-                is_binary = ((labels == 0) | (labels == 1)).all()
-                healthy, labels = list(healthy), as_labels(labels, first) if is_binary else labels
-                self._scorer = Scorer(labels, torch.cat(healthy))
+                healthy = list(healthy)
+                self._scorer = _scorer(twin.model, subject.inputs, labels, torch.cat(healthy))
             self._answers = int(is_known(labels).sum())
         self.name = self._scorer.name if self._scorer else "agreement" if labels is None else "accuracy"
         self.lowest = WORST_R2 if self.name == "R²" else 0.0
@@ -71,3 +71,11 @@ class Marker:
             with self._fast_products:
                 outputs = self._twin.answer(calling.each(torch.clone, batch.inputs))
             yield outputs
+
+
+def _scorer(model: nn.Module, inputs: Inputs, targets: Tensor, healthy: Tensor) -> Scorer:
+    """Targets that are all 0 or 1 are labels, unless the model was fitted to them as numbers."""
+    if ((targets == 0) | (targets == 1)).all():
+        labels = as_labels(targets, healthy)
+        targets = targets if labels.shape == targets.shape and are_estimates(healthy, targets) else labels
+    return Reading.of(healthy, targets).with_units(model, inputs, targets).scorer(inputs, healthy, targets)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import class_axis, finite_rows, is_known, surely_finite
+from outlast.answers import class_axis, finite_rows, is_known, require_clear_positions, surely_finite
 from outlast.calling import Inputs
 from outlast.errors import InputError, require_choice, require_positive
 
@@ -120,11 +120,8 @@ class Criterion:
         mask = inputs["attention_mask"] if self.padded and isinstance(inputs, dict) else None
         if mask is None or output.shape[:2] != mask.shape:
             return None
-        if output.ndim == 2 and self.tolerance is not None:
-            raise InputError(
-                f"Each output has {mask.shape[1]} values, as many as the padded inputs have positions. If "
-                "they are one to a position, return [rows, positions, 1]; if not, pad to another length."
-            )
+        if self.tolerance is not None:
+            require_clear_positions(inputs, output)
         says_yes_or_no = output.ndim == 2 and self.prediction in ("logit", "probability")
         return mask if output.ndim == 3 or says_yes_or_no else None
 

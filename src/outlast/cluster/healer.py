@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import real_positions
+from outlast.answers import real_positions, require_clear_positions
 from outlast.calling import Inputs, learning
 from outlast.cluster import checkpoints
 from outlast.cluster.anchored import AnchoredFeedback
@@ -28,11 +28,11 @@ from outlast.faults.damage import settle
 from outlast.faults.words import computable
 from outlast.hardening.description import describe
 from outlast.products import fast_products
-from outlast.scores import variances
 from outlast.training.rules import Adam, Rule
+from outlast.units import least_variances, variances
 
 _SET_ASIDE = 8  # One anchor in this many is never learnt from, and so can tell the cluster's health.
-_BATCH, _PROBED = 64, 16
+_BATCH, _PROBED, _SAMPLED = 64, 16, 256
 _is_training = attrgetter("training")
 
 
@@ -86,6 +86,8 @@ class Healer:
                 _require_one_output(self.cluster.members[0], first)
                 _require_one_function(self.cluster, calling.take(inputs, slice(_PROBED)))
             healthy = calling.forward(self.cluster.member_outputs, calling.each(torch.clone, first))[0]
+            if task != "classification":
+                require_clear_positions(inputs, healthy)
             kept = None
             if feedback == "anchors":
                 answer = partial(self._in_batches, partial(member_outputs, self.cluster))
@@ -96,8 +98,9 @@ class Healer:
             if kept is not None and meaning == "logits":
                 require_doubt(kept.real_answers())
             if kept is not None and meaning == "values":
+                least = least_variances(self.cluster, kept[:_SAMPLED][0], networks=self.cluster.stacked)
                 with suppress(InputError):
-                    spread = variances(kept.real_answers())
+                    spread = variances(kept.real_answers(), least)
             self._commission(kept, _Habits(meaning, healthy.ndim == 1, _axes(inputs), spread), rule)
 
     def __call__(self, inputs: Inputs, labels: Tensor | None = None) -> Tensor:

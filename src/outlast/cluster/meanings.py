@@ -52,8 +52,10 @@ class Values(Meaning):
         self._gains = None if variances is None else variances.rsqrt().float()
 
     def distance(self, outputs: Tensor, reference: Tensor) -> Tensor:
-        errors = outputs - reference
-        return (errors if self._gains is None else errors * self._gains).square().mean(-1)
+        errors, gains = outputs - reference, self._gains
+        if gains is not None and gains.ndim and len(gains) != errors.shape[-gains.ndim]:
+            gains = gains.min()  # They belonged to positions, of which this batch has another number.
+        return (errors if gains is None else errors * gains).square().mean(-1)
 
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         labels = labels.reshape(outputs.shape)

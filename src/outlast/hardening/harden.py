@@ -62,9 +62,9 @@ def harden(
     if len(given) < _FEWEST_ROWS:
         raise InputError(f"Hardening needs at least {_FEWEST_ROWS} rows; got {len(given)}.")
     tested = None if test is None else Rows.read(test, model, given.reading.task)
-    if tested is not None:  # Labels on either side tell how to read both.
-        reading = (tested if given.targets is None else given).reading
-        given, tested = replace(given, reading=reading), replace(tested, reading=reading)
+    telling = tested if tested and given.targets is None else given  # Labels on either side serve both.
+    reading = telling.reading.with_units(model, telling.inputs, telling.targets)
+    given, tested = replace(given, reading=reading), tested and replace(tested, reading=reading)
     mission = mission_for(model, wear, given.inputs, given.targets, horizon, layers, seed)
     chip = mission.chip(model)
     locate(model, chip)  # Refuses a wear that does not fit before any work is done.

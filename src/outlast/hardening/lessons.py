@@ -14,8 +14,9 @@ from torch.nn import functional as F
 from outlast import calling
 from outlast.answers import are_probabilities, class_axis, is_known
 from outlast.hardening.method import Mission
-from outlast.scores import Reading, shares, variances
+from outlast.scores import Reading, shares
 from outlast.training.losses import Loss, as_outputs, checked_loss
+from outlast.units import variances
 
 _ROWS_TO_READ, _ROWS_FOR_VARIANCES = 64, 10_000
 _SIGNS = 4  # Their weight: enough for a multi-label model to gain, and little enough for any other.
@@ -39,15 +40,16 @@ def lesson(model: nn.Module, mission: Mission) -> Lesson:
     reading = reading or Reading.of(outputs, labels)
     targets = reading.targets(inputs, outputs, labels)
     if reading.task == "regression":
-        return Lesson(*_regression(targets, outputs.shape[1:]), _units(model, outputs))
+        return Lesson(*_regression(targets, outputs.shape[1:], reading), _units(model, outputs))
     return Lesson(*_classification(targets, outputs, reading, imitates=labels is None), {})
 
 
-def _regression(targets: Tensor, row: torch.Size) -> tuple[Tensor, Loss]:
+def _regression(targets: Tensor, row: torch.Size, reading: Reading) -> tuple[Tensor, Loss]:
     checked_loss("squared", targets, row)
     targets = targets.reshape(len(targets), *row)
     wide = torch.promote_types(targets.dtype, torch.float32)
-    gains = variances(calling.tensors(_spread(targets, _ROWS_FOR_VARIANCES))[0]).rsqrt().to(wide)
+    (sample,) = calling.tensors(_spread(targets, _ROWS_FOR_VARIANCES))
+    gains = variances(sample, reading.least_variances).rsqrt().to(wide)
 
     def loss(outputs: Tensor, rows: Tensor) -> Tensor:
         wanted = targets[rows]

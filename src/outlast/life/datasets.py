@@ -8,7 +8,7 @@ import pandas as pd
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import are_probabilities
+from outlast.answers import are_estimates
 from outlast.errors import InputError
 from outlast.files.data import load_alike, load_data
 from outlast.files.dataset import Dataset, Schema
@@ -62,21 +62,14 @@ def _as_classes(inputs: calling.Inputs, targets: Tensor, model: nn.Module | None
     """Targets that are all 0 or 1 are labels, even as floats: in one column, one-hot, or several to a row."""
     if not ((targets == 0) | (targets == 1)).all():
         return targets
-    if targets.numel() == len(targets):
-        return targets.long()
     if model is None:
+        if targets.numel() == len(targets):
+            return targets.long()
         return targets.argmax(-1) if (targets.sum(-1) == 1).all() else targets
     outputs = answers(model, calling.take(inputs, _SAMPLE))
     labels = as_labels(targets, outputs)
-    is_fitted = labels.shape == targets.shape and _are_estimates(outputs, targets[_SAMPLE])
+    is_fitted = labels.shape == targets.shape and are_estimates(outputs, targets[_SAMPLE])
     return targets if is_fitted else labels
-
-
-def _are_estimates(outputs: Tensor, targets: Tensor) -> bool:
-    """Whether outputs that are no probabilities lie near the targets, as a regression's do and no logits."""
-    if not targets.is_floating_point() or outputs.numel() != targets.numel() or are_probabilities(outputs):
-        return False
-    return bool((outputs.reshape(targets.shape) - targets).square().mean() < targets.var())
 
 
 def _for_training(inputs: calling.Inputs, targets: Tensor) -> Dataset:

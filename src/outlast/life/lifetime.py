@@ -23,7 +23,7 @@ from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import Simulation, checkpoints, simulate
 from outlast.life.strategies import DEFAULT, Strategy, as_strategies
-from outlast.scores import Reading, Scorer
+from outlast.scores import WORST_R2, Reading, Scorer
 from outlast.training.layout import fastest_layout
 
 _BYTES_PER_RUN = 100_000  # Its rows in the tables, and its share of the bootstrap.
@@ -75,10 +75,16 @@ def lifetime(
 
     _require_runnable(networks, served.inputs)
     healthy = _healthy_outputs(networks, test.inputs)
-    reading = Reading.of(healthy, test.targets)
-    scorer = Scorer.telling(reading.targets(test.inputs, healthy, test.targets), healthy, drop)
+    reading = Reading.of(healthy, test.targets).with_units(networks[0], test.inputs, test.targets)
+    targets = reading.targets(test.inputs, healthy, test.targets)
+    scorer = Scorer.telling(targets, healthy, drop, reading.least_variances)
     reading, healed_as = replace(reading, balanced=scorer.balanced), _healers_task(reading, healthy, chosen)
     reference = float(scorer(healthy))
+    if reference - drop <= WORST_R2:
+        raise InputError(
+            f"The healthy model's R² is {reference:.2f} or less, so it has no life to lose. "
+            "Are the targets in the units of its outputs?"
+        )
     wear, horizon = completed(asked, horizon, networks[0], test.inputs, scorer, reference - drop)
     failures = wear.expected(networks[0], horizon)
     share = failures / wear.components(networks[0])

@@ -1,0 +1,101 @@
+"""What a regression's errors are measured against, so that no output's unit matters.
+
+Each output has its own variance. That alone would give most weight to an output that hardly varies, so
+`least_variances` tells one in a small unit, which the weights move little, from one that is merely flat.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from outlast import calling
+from outlast.answers import class_axis, is_known, real_positions, without_padding
+from outlast.calling import Inputs
+from outlast.copying import copied
+from outlast.errors import InputError
+
+FEW_OUTPUTS = 24  # More are taken for pixels or samples of one quantity.
+_ROWS, _ROWS_FOR_GRADIENTS = 256, 8
+_FLAT = 0.1  # Of the variance that the other outputs have, for a like response to the weights.
+_UNPREDICTED = 2  # The healthy model's squared error, in variances.
+
+
+def variances(targets: Tensor, least: Tensor | None = None) -> Tensor:
+    """One for each output, or for each channel of a sequence or an image. `least` also shows their axis."""
+    values = targets.double() if targets.ndim > 1 else targets.double()[:, None]
+    own, sizes = _moments(values, class_axis(values) if least is None else -least.ndim)
+    varies = own > sizes * torch.finfo(torch.promote_types(targets.dtype, torch.float32)).eps ** 2
+    if not len(varying := own[varies]):
+        raise InputError("The targets are all the same, so there is nothing to score.")
+    if len(own) > FEW_OUTPUTS:
+        return varying.mean()
+    # A constant has no variance, but must not be free to go wrong.
+    own = own.where(varies, sizes.clamp(min=varying.mean()))
+    return own if least is None else own.maximum(least.to(own))
+
+
+def least_variances(
+    model: nn.Module, inputs: Inputs, labels: Tensor | None = None, *, networks: Sequence[int] | None = None
+) -> Tensor | None:
+    """The least variance that each output is to be given, unless all share one.
+
+    Weights are taken to move in proportion to themselves. Given the leading axes that stack a healer's
+    `networks`, they move in proportion to their tensor, as its steps do.
+    """
+    rows = slice(None, None, -(-calling.count(inputs) // _ROWS))
+    inputs = calling.take(inputs, rows)
+    outputs = calling.predict(model, inputs)
+    axis = _axis_of_channels(inputs, outputs)
+    if outputs.ndim < 2 or not 1 < outputs.shape[axis] <= FEW_OUTPUTS:
+        return None
+    if labels is not None and labels[0].numel() != outputs[0].numel():
+        return None  # The scorer says what is wrong.
+    targets = outputs if labels is None else labels[rows].reshape(outputs.shape)
+    targets = without_padding(targets.double(), inputs, outputs)
+    own, sizes = _moments(targets, axis)
+    errors = (outputs - targets).square().movedim(axis, 0).flatten(1).nanmean(1).view_as(own)
+    is_predicted = errors <= _UNPREDICTED * own
+    few = slice(_ROWS_FOR_GRADIENTS)
+    responses = _responses(model, calling.take(inputs, few), is_known(targets[few]), axis, networks)
+    ratios = (own / responses.view_as(own))[is_predicted]
+    flat = (_FLAT * ratios[ratios.isfinite()].mean() * responses.view_as(own)).nan_to_num(0, 0)
+    return flat.where(is_predicted, sizes.clamp(min=own[is_predicted].mean()).nan_to_num(0))
+
+
+def _axis_of_channels(inputs: Inputs, outputs: Tensor) -> int:
+    """That of classes, unless the outputs look like `[rows, channels, time]`."""
+    is_signal = outputs.ndim == 3 and outputs.shape[2] > FEW_OUTPUTS
+    return 1 if is_signal and real_positions(inputs, outputs) is None else class_axis(outputs)
+
+
+def _moments(values: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Each channel's mean variance and mean squared mean, in a shape that broadcasts against the values."""
+    means, axis = values.nanmean(0, keepdim=True), axis % values.ndim
+    shape = -1, *[1] * (values.ndim - 1 - axis)
+    own, sizes = (each.square().movedim(axis, 0).flatten(1).nanmean(1) for each in (values - means, means))
+    return own.view(shape), sizes.view(shape)
+
+
+@calling.learning()
+def _responses(
+    model: nn.Module, inputs: Inputs, known: Tensor, axis: int, networks: Sequence[int] | None
+) -> Tensor:
+    """How much each channel varies under noise in the weights; 0 for a model that gives no gradients."""
+    model = calling.set_mode(copied(model), training=False)
+    responses = known.new_zeros(known.shape[axis], dtype=torch.float64)
+    with suppress(RuntimeError, ValueError):
+        weights = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
+        outputs = calling.call(model, calling.each(torch.clone, inputs)).where(known.clone(), 0)
+        for place, channel in enumerate(outputs.unbind(axis)):
+            gradients = torch.autograd.grad(
+                channel.mean(), weights, retain_graph=True, materialize_grads=True
+            )
+            for weight, gradient in zip(weights, gradients, strict=True):
+                size = weight.detach().double().square()
+                if networks is not None:
+                    size = size.reshape(*networks, -1).mean(-1, keepdim=True)
+                    gradient = gradient.to_dense().reshape(*networks, -1)
+                responses[place] += (size * gradient.to_dense().double().square()).sum()
+    return responses
