@@ -88,8 +88,8 @@ def test_the_channels_of_a_signal_may_have_any_units():
 
 
 def test_a_model_without_gradients_is_scored():
-    model, x = nn.Linear(3, 2), torch.randn(50, 3)
-    model.register_forward_hook(lambda _, __, output: output.detach())
+    model, x = nn.Linear(3, 2).requires_grad_(False), torch.randn(50, 3)
+    model.register_forward_hook(lambda _, __, output: torch.from_numpy(output.numpy()))
     y = model(x) + 0.2 * torch.randn(50, 2)
     curve = outlast.sweep(model, x, "dead", labels=y, rates=[0.5], runs=2, jobs=ALONE)
     assert curve.healthy == pytest.approx(r2_score(y, model(x)), abs=1e-5)

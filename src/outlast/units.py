@@ -5,7 +5,6 @@ Each output has its own variance. That alone would give most weight to an output
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,8 @@ from outlast.copying import copied
 from outlast.errors import InputError
 
 FEW_OUTPUTS = 24  # More are taken for pixels or samples of one quantity.
-_ROWS, _ROWS_FOR_GRADIENTS = 256, 8
+_ROWS, _ROWS_FOR_GRADIENTS = 256, 16
+_PACES = 101, 173, 239, 313  # Each gives another set of signs.
 _FLAT = 0.1  # Of the variance that the other outputs have, for a like response to the weights.
 _UNPREDICTED = 2  # The healthy model's squared error, in variances.
 
@@ -57,10 +57,15 @@ def least_variances(
     own, sizes = _moments(targets, axis)
     errors = (outputs - targets).square().movedim(axis, 0).flatten(1).nanmean(1).view_as(own)
     is_predicted = errors <= _UNPREDICTED * own
-    few = slice(_ROWS_FOR_GRADIENTS)
-    responses = _responses(model, calling.take(inputs, few), is_known(targets[few]), axis, networks)
-    ratios = (own / responses.view_as(own))[is_predicted]
-    flat = (_FLAT * ratios[ratios.isfinite()].mean() * responses.view_as(own)).nan_to_num(0, 0)
+    # Answers add up with scattered signs, or their responses would cancel. Signs that come from the answers
+    # themselves are the same under any padding, and in every run of a stack.
+    few, known = slice(_ROWS_FOR_GRADIENTS), is_known(targets).all(axis)
+    phases = (outputs / own.sqrt()).nan_to_num(0, 0, 0).sum(axis)
+    signs = torch.stack([(pace * phases).cos().where(known, 0)[few] for pace in _PACES])
+    responses = _responses(model, calling.take(inputs, few), signs, axis, networks)
+    responses = torch.zeros_like(own) if responses is None else responses.view_as(own)
+    ratios = (own / responses)[is_predicted]
+    flat = (_FLAT * ratios[ratios.isfinite()].mean() * responses).nan_to_num(0, 0)
     return flat.where(is_predicted, sizes.clamp(min=own[is_predicted].mean()).nan_to_num(0))
 
 
@@ -80,22 +85,28 @@ def _moments(values: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 @calling.learning()
 def _responses(
-    model: nn.Module, inputs: Inputs, known: Tensor, axis: int, networks: Sequence[int] | None
-) -> Tensor:
-    """How much each channel varies under noise in the weights; 0 for a model that gives no gradients."""
+    model: nn.Module, inputs: Inputs, signs: Tensor, axis: int, networks: Sequence[int] | None
+) -> Tensor | None:
+    """How much each channel varies under noise in the weights, if the model gives gradients."""
     model = calling.set_mode(copied(model), training=False)
-    responses = known.new_zeros(known.shape[axis], dtype=torch.float64)
-    with suppress(RuntimeError, ValueError):
-        weights = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
-        outputs = calling.call(model, calling.each(torch.clone, inputs)).where(known.clone(), 0)
-        for place, channel in enumerate(outputs.unbind(axis)):
-            gradients = torch.autograd.grad(
-                channel.mean(), weights, retain_graph=True, materialize_grads=True
-            )
-            for weight, gradient in zip(weights, gradients, strict=True):
-                size = weight.detach().double().square()
-                if networks is not None:
-                    size = size.reshape(*networks, -1).mean(-1, keepdim=True)
-                    gradient = gradient.to_dense().reshape(*networks, -1)
-                responses[place] += (size * gradient.to_dense().double().square()).sum()
-    return responses
+    weights = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
+
+    def respond(channel: Tensor, own: Tensor) -> Tensor:
+        found = torch.autograd.grad(
+            channel, weights, own.to(channel), retain_graph=True, materialize_grads=True
+        )
+        return torch.stack([_response(*pair, networks) for pair in zip(weights, found, strict=True)]).sum()
+
+    try:
+        channels = calling.call(model, calling.each(torch.clone, inputs)).unbind(axis)
+        return torch.stack([torch.stack([respond(each, own) for own in signs]).sum() for each in channels])
+    except (RuntimeError, ValueError):
+        return None
+
+
+def _response(weight: Tensor, gradient: Tensor, networks: Sequence[int] | None) -> Tensor:
+    weight, gradient = weight.detach().double(), gradient.to_dense().double()
+    if networks is None:
+        return (weight * gradient).square_().sum()
+    sizes, slopes = (each.reshape(*networks, -1).square() for each in (weight, gradient))
+    return (sizes.mean(-1) * slopes.sum(-1)).sum()

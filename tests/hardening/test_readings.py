@@ -201,3 +201,11 @@ def test_padding_changes_nothing_in_a_life():
         for model, x, y in (padded("classification", each) for each in (0, 9))
     )
     np.testing.assert_allclose(long["single"].scores, plain["single"].scores)
+
+
+def test_inference_mode_changes_nothing():
+    model, x, y = regression()
+    with torch.inference_mode():
+        life, built_inside = lifetime(model, (x, y), "heal-1"), copy.deepcopy(model)
+    np.testing.assert_array_equal(life["heal-1"].scores, lifetime(model, (x, y), "heal-1")["heal-1"].scores)
+    assert harden(built_inside, (x, y)).summary().equals(harden(model, (x, y)).summary())

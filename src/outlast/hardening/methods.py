@@ -99,7 +99,8 @@ def mission_for(
     if not layers and any(name.endswith("_packed_params") for name in model.state_dict()):
         raise InputError("Quantised layers cannot be hardened. Choose the floating-point ones with `layers`.")
     mission = Mission(wear, horizon, inputs, targets, layers, seed, reading)
-    if broken := [name for name, value in mission.parameters(model).items() if not value.isfinite().all()]:
+    chosen = mission.parameters(model).items()
+    if broken := [name for name, value in chosen if not value.detach().isfinite().all()]:
         raise InputError(
             f"Hardening starts from healthy weights, but there is NaN or infinity in {listing(broken)}."
         )

@@ -29,6 +29,7 @@ from outlast.training.layout import fastest_layout
 _BYTES_PER_RUN = 100_000  # Its rows in the tables, and its share of the bootstrap.
 
 
+@calling.learning()
 def lifetime(
     members: nn.Module | Sequence[nn.Module] | int | Untrained = 5,
     data: Any = "digits",
