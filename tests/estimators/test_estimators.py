@@ -77,6 +77,16 @@ def test_rare_classes_and_rare_large_targets_count_in_full():
     )
 
 
+def test_neither_momentum_nor_a_high_rate_diverges_on_many_columns():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 5)) @ rng.normal(size=(5, 500)) + 0.3 * rng.normal(size=(1000, 500))
+    y, streamed = x[:, 0] - x[:, 1], MLPRegressor(momentum=0.9, random_state=0)
+    for _ in range(5):
+        streamed.partial_fit(x, y)
+    assert streamed.score(x, y) > 0.8
+    assert MLPRegressor(learning_rate=1, epochs=20, random_state=0).fit(x, y).score(x, y) > 0.8
+
+
 def test_a_grid_search_over_a_pipeline_with_a_data_frame_and_text_labels():
     table, labels = pd.DataFrame(X).add_prefix("x"), pd.Series(np.array(["é", "b", "a"])[Y])
     grid = {"mlpclassifier__wear": [None, dead(1.0)]}

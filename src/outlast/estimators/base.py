@@ -29,7 +29,7 @@ _BYTES_AT_ONCE, _FEWEST_AT_ONCE = 2**20, 256  # Of a layer's activations, which 
 _RATE = 0.015  # For each row in a batch.
 # Steps are capped so that no outlier can make training diverge. A cap that still bit at the end would count
 # rare classes and large targets for less, so it must be loose unless the rate falls.
-_STEP_PER_RATE, _STEADY_STEP = 5.0, 0.3
+_FALLING_STEP, _STEADY_STEP, _LONGEST_STEP = 5, 20, 0.3  # Two in rates, and one in weights.
 
 
 @dataclass(eq=False, repr=False)
@@ -132,12 +132,13 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
 
     def _rule(self, rows: int, *, anneal: bool) -> Backprop:
         require_count("batch_size", self.batch_size)
-        rate, decay = self.learning_rate, self.weight_decay
-        if rate is None:
-            rate = min(_RATE * self.batch_size, 0.3) * (1 - min(self.momentum, 0.99))
+        damping = 1 - min(self.momentum, 0.99)
+        usual, decay = min(_RATE * self.batch_size, 0.3) * damping, self.weight_decay
+        rate = usual if self.learning_rate is None else self.learning_rate
         if decay is None:  # A normal prior on each weight. A unit one is too strong for a handful of rows.
             decay = max(1 / max(rows, 300), self._caution / rows)
-        step = max(_STEP_PER_RATE * rate, 0 if anneal else _STEADY_STEP)
+        longest = max(_LONGEST_STEP * damping, _FALLING_STEP * usual)
+        step = min((_FALLING_STEP if anneal else _STEADY_STEP) * rate, longest)
         return Backprop(
             rate, self.momentum, loss=self._loss, anneal=anneal, weight_decay=decay, max_step=step
         )
