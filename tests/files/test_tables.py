@@ -550,3 +550,28 @@ def test_data_is_not_taken_for_totals(read):
     for values in *tables, 2.0 ** np.arange(24).repeat(2).reshape(-1, 2)[:12], rng.pareto(1, (50, 3)):
         assert len(load_data(pd.DataFrame(values), "none")) == len(values)
     assert len(read("x,damage\n1.5,none\n2.5,some\n3.5,some\n1.2,none\n4.5,total\n")) == 5
+
+
+@pytest.mark.parametrize("rows", [18, 20])
+def test_a_series_that_doubles_has_no_totals(rows):
+    sizes = 2.0 ** np.arange(rows)
+    assert len(load_data(pd.DataFrame({"batch": sizes, "bytes": 4096 * sizes}), "none")) == rows
+
+
+def test_a_total_loss_is_no_row_of_totals(read):
+    text = "age,claim,damage\n" + "".join(f"{n % 13},{400 + n},minor\n" for n in range(40))
+    assert len(read(text + "9,25000,total\n")) == 41
+
+
+@pytest.mark.parametrize("names", [("Free", "$5", "$10"), ("none", "5%", "10%"), ("<5%", "5%", "10%")])
+def test_a_few_names_may_be_amounts(read, names):
+    text = "plan,x\n" + "".join(f"{name},{n}.5\n" for n, name in enumerate(names * 4))
+    assert read(text, drop_incomplete=True).inputs.sum(0).tolist() == [4, 4, 4]
+    assert set(read(text, target="plan").classes) == set(names)
+
+
+def test_amounts_keep_their_names_as_classes_and_their_gaps_as_numbers(read):
+    text = "x,dose\n" + "0.5,5%\n0.7,10%\n" * 4
+    assert set(read(text, task="classification").classes) == {"5%", "10%"}
+    with pytest.raises(InputError, match="'n/a' stands for a missing value"):
+        read(text + "0.9,n/a\n")

@@ -14,7 +14,7 @@ from outlast.errors import InputError
 from outlast.files.numbers import GAPS, Marks, as_number, is_number, unit_of
 from outlast.files.words import Words
 
-MOST_CATEGORIES = 1000
+MOST_CATEGORIES, _MOST_TIERS = 1000, 20
 _LARGEST = float(np.finfo(np.float32).max)
 _ADVICE = "Fill it in, or leave out such rows with --drop-incomplete, or the column with --ignore"
 
@@ -77,7 +77,7 @@ class Cells:
         if self._is_numeric:
             return self.empty()
         codes, spellings = self._factors[0], [cell.strip() for cell in self._factors[1]]
-        mark = self._marks and self._marks.decimal
+        mark = None if self._are_tiers else self._marks and self._marks.decimal
         has_numbers = mark and any(as_number(each, mark) is not None for each in spellings)
         is_gap = [not each or bool(has_numbers and GAPS.fullmatch(each)) for each in spellings]
         return np.asarray(np.take([*is_gap, True], codes))
@@ -161,6 +161,16 @@ class Cells:
         assert self._marks is not None
         return np.array([as_number(cell, self._marks.decimal) for cell in self._factors[1]], float)
 
+    @cached_property
+    def _are_tiers(self) -> bool:
+        """Whether the cells are a few names, of which some are amounts: Free, $5, $10."""
+        if len(spellings := [cell.strip() for cell in self._factors[1]]) > _MOST_TIERS:
+            return False
+        names = [cell for cell in spellings if not is_number(cell)]
+        has_name = any(name.lower() == "none" or not GAPS.fullmatch(name) for name in names)
+        is_repeated = 2 * len(spellings) <= len(self._series)
+        return has_name and is_repeated and all(unit_of(cell) for cell in spellings if cell not in names)
+
     def _texts_from(self, start: int) -> list[str]:
         return [cell if isinstance(cell, str) else "" for cell in self._series.array[start:].tolist()]
 
@@ -169,7 +179,7 @@ class Cells:
             return None
         codes, spellings = self._distinct
         distinct = self._distinct_numbers
-        if np.isnan(distinct).all():
+        if np.isnan(distinct).all() or self._are_tiers or (may_mix and any(map(unit_of, spellings))):
             return None
         numbers = distinct[codes]
         is_read = ~np.isnan(numbers)
@@ -181,8 +191,6 @@ class Cells:
         self.require(is_read, f"is not a number with a decimal {mark}, as others in that column are")
         units = np.array(list(map(unit_of, spellings)))
         if len(set(units[distinct != 0])) > 1:
-            if may_mix:
-                return None
             usual = Counter(units[codes][numbers != 0]).most_common(1)[0][0]
             self.require(
                 (units[codes] == usual) | (numbers == 0), "is in another unit than others in that column"

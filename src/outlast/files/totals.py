@@ -36,7 +36,7 @@ def totals_row(columns: Sequence[Cells], path: Path) -> int | None:
             if is_sure or is_likely:
                 raise InputError(
                     f"Row {rows[place]} of {path} seems to sum up the rows above it. "
-                    "Delete it, with any subtotals and whatever else is not data."
+                    "Delete it with any subtotals and notes or, if it is data, move it further up."
                 )
     return None
 
@@ -55,8 +55,8 @@ def _near_sums(numbers: NDArray[np.float64], last: range) -> list[int]:
 
 def _verdict(columns: list[NDArray[np.float64]], place: int, *, is_labelled: bool) -> tuple[bool, bool]:
     """Whether a row surely sums up those above, and whether its label and its size suggest so."""
-    figures = sums = means = 0
-    is_large = is_large_sum = False
+    figures = sums = means = large = 0
+    is_large_sum = False
     for column in columns:
         number, above = column[place], column[:place][np.isfinite(column[:place])]
         if not np.isfinite(number) or np.count_nonzero(above) < _FEWEST_TERMS:
@@ -65,8 +65,10 @@ def _verdict(columns: list[NDArray[np.float64]], place: int, *, is_labelled: boo
         stands_out = abs(number) > 4 * np.abs(above).max()
         tolerance = _ROUNDED if stands_out or is_labelled else _EXACT
         is_sum = number not in above and math.isclose(number, above.sum(), rel_tol=tolerance)
-        figures, sums = figures + 1, sums + is_sum
+        # In a series that doubles, every number is about the sum of those before it.
+        is_sum &= not math.isclose(above[-1], above[:-1].sum(), rel_tol=0.1) or is_labelled
+        figures, sums, large = figures + 1, sums + is_sum, large + stands_out
         means += not is_sum and abs(number - above.mean()) < 5 * _ROUNDED * above.std()
-        is_large, is_large_sum = is_large or stands_out, is_large_sum or (is_sum and stands_out)
+        is_large_sum |= is_sum and bool(stands_out)
     is_no_chance = is_labelled or is_large_sum or sums > 1
-    return is_no_chance and 2 * (sums + means) > figures, is_labelled and (is_large or sums > 0)
+    return is_no_chance and 2 * (sums + means) > figures, is_labelled and (2 * large > figures or sums > 0)
