@@ -164,3 +164,36 @@ def test_torchscript_counts_by_its_weights_and_code():
     assert digest(model) != before
     twice, thrice = (torch.jit.CompilationUnit(f"def f(x):\n return x * {n}\n").f for n in (2, 3))
     assert digest(twice) != digest(thrice)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(x, held=settings): return held.GAIN",
+        "def g(held): return held.GAIN\ndef f(): return g(settings)",
+    ],
+)
+def test_a_setting_counts_in_a_module_that_is_passed_around(source):
+    scope = {"__name__": "notebook", "settings": (settings := types.ModuleType("settings"))}
+    exec(source, scope)
+    keys = []
+    for settings.GAIN, settings.UNUSED in (1, 1), (1, 2), (2, 2):
+        keys.append(digest(scope["f"]))
+    assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.export.export(model, (torch.ones(2, 2),)).module(),
+        lambda model: torch.compile(model, backend="eager"),
+    ],
+)
+def test_an_exported_or_compiled_model_counts_by_its_weights_and_code(wrap):
+    def key(seed, activation):
+        torch.manual_seed(seed)
+        return digest(wrap(nn.Sequential(nn.Linear(2, 2), activation)))
+
+    first = key(0, nn.LeakyReLU(0.1))
+    assert first == key(0, nn.LeakyReLU(0.1))
+    assert first not in (key(1, nn.LeakyReLU(0.1)), key(0, nn.LeakyReLU(0.2)))

@@ -24,7 +24,7 @@ _METHODS = (FunctionType, staticmethod, classmethod, property)
 def digest(*values: object) -> str:
     """A hexadecimal digest that changes with any value, weight or line of the user's code in `values`."""
     total = hashlib.sha256()
-    for piece in _Walk().pieces(values):
+    for piece in _Walk().whole(values):
         data = piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
         total.update(b"%d:" % len(data))
         total.update(data)
@@ -42,6 +42,21 @@ class _Walk:
     def __init__(self) -> None:
         # Holding each object keeps its id from being used again.
         self._seen: dict[int, tuple[int, object]] = {}
+        self._modules: list[ModuleType] = []
+        self._names: dict[str, None] = {}
+
+    def whole(self, value: Any) -> Iterator[Any]:
+        """The value, and then whatever its code names in the user's modules, however it is handed them."""
+        yield from self.pieces(value)
+        done: set[tuple[int, str]] = set()
+        while found := [
+            (place, name)
+            for place, module in enumerate(self._modules)
+            for name in self._names
+            if name in vars(module) and (place, name) not in done
+        ]:
+            done.update(found)
+            yield from self.pieces([(name, vars(self._modules[place])[name]) for place, name in found])
 
     def pieces(self, value: Any) -> Iterator[Any]:
         if isinstance(value, _PLAIN):
@@ -58,6 +73,10 @@ class _Walk:
             yield f"again {self._seen[id(value)][0]}"
         else:
             self._seen[id(value)] = len(self._seen), value
+            if _is_users_module(value):
+                self._modules.append(value)
+            elif isinstance(value, CodeType):
+                self._names.update(dict.fromkeys(_names([value])))
             if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
                 yield f"{value.dtype.str}{value.shape}"
                 yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
@@ -75,8 +94,10 @@ def _parts(value: Any) -> Any:
         case torch.jit.ScriptModule() | torch.jit.ScriptFunction():
             compiled: Any = getattr(value, "_c", value)
             return compiled.save_to_buffer()
+        case torch.fx.Graph():  # Its nodes hold examples of tensors that have no values.
+            return str(value), [node.target for node in value.nodes]
         case nn.Module():
-            return type(value), {name: _without_handles(name, part) for name, part in vars(value).items()}
+            return _module_parts(value)
         case Mapping() if _release(type(value).__module__):
             return list(value.items())
         case Mapping():
@@ -99,6 +120,12 @@ def _pickled_parts(value: Any) -> Any:
     if isinstance(reduced, str):  # Only a name, as for a function behind a cache.
         return (reduced, value.__wrapped__) if hasattr(value, "__wrapped__") else reduced
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _module_parts(module: nn.Module) -> Any:
+    if "_orig_mod" in module._modules:  # The wrapper of `torch.compile`.
+        return "compiled", module._orig_mod
+    return type(module), {name: _without_handles(name, part) for name, part in vars(module).items()}
 
 
 def _without_handles(name: str, attribute: Any) -> Any:
@@ -133,7 +160,7 @@ def _code_parts(value: Any) -> Any:
     if release := _release(value.__globals__.get("__name__")):
         return value.__qualname__, release, closure
     defaults = value.__defaults__, value.__kwdefaults__
-    return value.__code__, defaults, closure, vars(value), _globals_used(value, closure)
+    return value.__code__, defaults, closure, vars(value), _globals_used(value)
 
 
 def _source(module: ModuleType) -> bytes | None:
@@ -148,22 +175,18 @@ def _held(cell: CellType) -> Any:
         return None
 
 
-def _globals_used(function: FunctionType, closure: list[Any]) -> list[tuple[str, Any]]:
-    """What a function's names stand for in its own module, and in the user's modules that it reaches."""
-    codes, scopes = _codes(function.__code__), [function.__globals__]
+def _globals_used(function: FunctionType) -> list[Any]:
+    """What a function's names stand for in its own module, and the user's modules that it imports."""
+    codes, scope = _codes(function.__code__), function.__globals__
+    imported = filter(_is_users_module, _imported(codes, scope.get("__package__")))
+    return [*((name, scope[name]) for name in _names(codes) if name in scope), *imported]
+
+
+def _names(codes: list[CodeType]) -> list[str]:
     names = [name for code in codes for name in code.co_names]
     if {"getattr", "globals", "vars"}.intersection(names):  # These take names as text.
         names += [text for code in codes for text in code.co_consts if isinstance(text, str)]
-    reached = *closure, *_imported(codes, scopes[0].get("__package__"))
-    used = [("", value) for value in reached if _is_users_module(value)]
-    scopes += [vars(module) for _, module in used]
-    for scope in scopes:
-        found = [(name, scope[name]) for name in names if name in scope]
-        used += found
-        for _, value in found:
-            if _is_users_module(value) and not any(vars(value) is known for known in scopes):
-                scopes.append(vars(value))
-    return used
+    return names
 
 
 def _imported(codes: list[CodeType], package: str | None) -> Iterator[ModuleType | None]:
