@@ -137,3 +137,27 @@ def test_outputs_that_may_belong_to_padding_are_refused():
     ):
         with pytest.raises(InputError, match=r"return \[rows, positions, 1\]"):
             call()
+
+
+@pytest.mark.parametrize("last", [lambda y: 1e-3 * y, lambda y: (50 * y - 40).sigmoid()])
+def test_an_output_that_the_weights_hardly_move_does_not_silence_the_others(last):
+    model, x = nn.Linear(4, 3), torch.randn(400, 4)
+    model.register_forward_hook(lambda _, __, y: torch.cat([y[:, :2], last(y[:, 2:])], 1))
+    y = model(x).detach() + torch.randn(400, 3) * torch.tensor([0.2, 0.2, 0])
+    curve = outlast.sweep(model, x, "dead", labels=y, rates=[0.5], runs=2, jobs=ALONE)
+    assert curve.healthy == pytest.approx(r2_score(y, model(x).detach()), abs=0.03)
+
+
+def test_an_output_that_cannot_be_predicted_counts_as_one_of_all():
+    model, x = nn.Linear(3, 4), torch.randn(400, 3)
+    model.weight.data, model.bias.data = torch.eye(4, 3) + 1e-3, torch.zeros(4)
+    y = torch.cat([x, torch.randn(400, 1)], 1)
+    curve = outlast.sweep(model, x, "dead", labels=y, rates=[0.5], runs=2, jobs=ALONE)
+    assert curve.healthy == pytest.approx(r2_score(y, model(x).detach()))
+
+
+def test_the_scored_sequences_may_have_another_length_than_those_learnt():
+    model, x, test = nn.Conv1d(3, 2, 1), torch.randn(40, 3, 16), torch.randn(40, 3, 20)
+    method = outlast.Resample(epochs=1)
+    result = outlast.harden(model, x, DEAD, method, task="regression", test=test, runs=2, jobs=ALONE)
+    assert result.before.clean.value == 1 > result.before.damaged.value

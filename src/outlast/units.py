@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import class_axis, is_known, real_positions, without_padding
+from outlast.answers import are_probabilities, class_axis, is_known, real_positions, without_padding
 from outlast.calling import Inputs
 from outlast.copying import copied
 from outlast.errors import InputError
@@ -18,7 +18,7 @@ from outlast.errors import InputError
 FEW_OUTPUTS = 24  # More are taken for pixels or samples of one quantity.
 _ROWS, _ROWS_FOR_GRADIENTS = 256, 16
 _PACES = 101, 173, 239, 313  # Each gives another set of signs.
-_FLAT = 0.1  # Of the variance that the other outputs have, for a like response to the weights.
+_FLAT = 0.1  # Of the largest variance: the floor for an output that responds as much to the weights.
 _UNPREDICTED = 2  # The healthy model's squared error, in variances.
 
 
@@ -29,7 +29,7 @@ def variances(targets: Tensor, least: Tensor | None = None) -> Tensor:
     varies = own > sizes * torch.finfo(torch.promote_types(targets.dtype, torch.float32)).eps ** 2
     if not len(varying := own[varies]):
         raise InputError("The targets are all the same, so there is nothing to score.")
-    if len(own) > FEW_OUTPUTS:
+    if len(own) > FEW_OUTPUTS or (least is not None and len(least) != len(own)):  # Positions, then.
         return varying.mean()
     # A constant has no variance, but must not be free to go wrong.
     own = own.where(varies, sizes.clamp(min=varying.mean()))
@@ -57,16 +57,24 @@ def least_variances(
     own, sizes = _moments(targets, axis)
     errors = (outputs - targets).square().movedim(axis, 0).flatten(1).nanmean(1).view_as(own)
     is_predicted = errors <= _UNPREDICTED * own
-    # Answers add up with scattered signs, or their responses would cancel. Signs that come from the answers
-    # themselves are the same under any padding, and in every run of a stack.
-    few, known = slice(_ROWS_FOR_GRADIENTS), is_known(targets).all(axis)
-    phases = (outputs / own.sqrt()).nan_to_num(0, 0, 0).sum(axis)
-    signs = torch.stack([(pace * phases).cos().where(known, 0)[few] for pace in _PACES])
-    responses = _responses(model, calling.take(inputs, few), signs, axis, networks)
-    responses = torch.zeros_like(own) if responses is None else responses.view_as(own)
-    ratios = (own / responses)[is_predicted]
-    flat = (_FLAT * ratios[ratios.isfinite()].mean() * responses).nan_to_num(0, 0)
-    return flat.where(is_predicted, sizes.clamp(min=own[is_predicted].mean()).nan_to_num(0))
+    widest = own.where(is_predicted, 0).argmax()
+    least = (_FLAT * own.flatten()[widest]).expand_as(own)
+    if (own < least)[is_predicted].any() and not are_probabilities(outputs):  # Those share a unit.
+        signs = _signs(outputs / own.sqrt(), is_known(targets), axis)
+        responses = _responses(model, calling.take(inputs, slice(_ROWS_FOR_GRADIENTS)), signs, axis, networks)
+        shares = own * 0 if responses is None else (responses / responses[widest]).view_as(own)
+        least = least * shares.nan_to_num(0).clamp(max=1)
+    return least.where(is_predicted, sizes.clamp(min=own[is_predicted].mean()).nan_to_num(0))
+
+
+def _signs(answers: Tensor, known: Tensor, axis: int) -> Tensor:
+    """Scattered signs with which to add up answers, whose responses would otherwise cancel.
+
+    As they come from the answers themselves, they are the same under any padding and in each run of a stack.
+    """
+    phases = answers.nan_to_num(0, 0, 0).sum(axis)
+    signs = torch.stack([(pace * phases).cos().where(known.all(axis), 0) for pace in _PACES])
+    return signs[:, :_ROWS_FOR_GRADIENTS]
 
 
 def _axis_of_channels(inputs: Inputs, outputs: Tensor) -> int:
