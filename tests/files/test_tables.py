@@ -558,9 +558,18 @@ def test_a_series_that_doubles_has_no_totals(rows):
     assert len(load_data(pd.DataFrame({"batch": sizes, "bytes": 4096 * sizes}), "none")) == rows
 
 
-def test_a_total_loss_is_no_row_of_totals(read):
-    text = "age,claim,damage\n" + "".join(f"{n % 13},{400 + n},minor\n" for n in range(40))
-    assert len(read(text + "9,25000,total\n")) == 41
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "Total,11.5,9000\n",
+        "All regions,14,8190\n",
+        "Subtotal,,8190\n" + "b,11,400\n" * 20 + "Subtotal,,8000\nGrand Total,,16190\n",
+    ],
+)
+def test_stale_totals_and_those_of_subtotals_are_refused(read, rest):
+    text = "region,age,sales\n" + "".join(f"a,{n},{400 + n}\n" for n in range(20))
+    with pytest.raises(InputError, match="seems to sum up"):
+        read(text + rest)
 
 
 @pytest.mark.parametrize("names", [("Free", "$5", "$10"), ("none", "5%", "10%"), ("<5%", "5%", "10%")])
@@ -573,5 +582,6 @@ def test_a_few_names_may_be_amounts(read, names):
 def test_amounts_keep_their_names_as_classes_and_their_gaps_as_numbers(read):
     text = "x,dose\n" + "0.5,5%\n0.7,10%\n" * 4
     assert set(read(text, task="classification").classes) == {"5%", "10%"}
-    with pytest.raises(InputError, match="'n/a' stands for a missing value"):
-        read(text + "0.9,n/a\n")
+    for stray in "n/a", "None", "tbd":
+        with pytest.raises(InputError, match=f"row 10, column 'dose': '{stray}'"):
+            read(text + f"0.9,{stray}\n")

@@ -14,7 +14,8 @@ from outlast.errors import InputError
 from outlast.files.numbers import GAPS, Marks, as_number, is_number, unit_of
 from outlast.files.words import Words
 
-MOST_CATEGORIES, _MOST_TIERS = 1000, 20
+MOST_CATEGORIES = 1000
+_MOST_TIERS, _FEWEST_NAMED = 20, 4
 _LARGEST = float(np.finfo(np.float32).max)
 _ADVICE = "Fill it in, or leave out such rows with --drop-incomplete, or the column with --ignore"
 
@@ -164,12 +165,14 @@ class Cells:
     @cached_property
     def _are_tiers(self) -> bool:
         """Whether the cells are a few names, of which some are amounts: Free, $5, $10."""
-        if len(spellings := [cell.strip() for cell in self._factors[1]]) > _MOST_TIERS:
+        codes, spellings = self._factors[0], [cell.strip() for cell in self._factors[1]]
+        if len(spellings) > min(_MOST_TIERS, len(codes) / 2):
             return False
-        names = [cell for cell in spellings if not is_number(cell)]
-        has_name = any(name.lower() == "none" or not GAPS.fullmatch(name) for name in names)
-        is_repeated = 2 * len(spellings) <= len(self._series)
-        return has_name and is_repeated and all(unit_of(cell) for cell in spellings if cell not in names)
+        names = {place: cell for place, cell in enumerate(spellings) if not is_number(cell)}
+        if any(GAPS.fullmatch(name) and name.lower() != "none" for name in names.values()):
+            return False
+        is_no_slip = np.isin(codes, list(names)).sum() >= max(_FEWEST_NAMED, len(codes) / _MOST_TIERS)
+        return is_no_slip and all(unit_of(cell) for place, cell in enumerate(spellings) if place not in names)
 
     def _texts_from(self, start: int) -> list[str]:
         return [cell if isinstance(cell, str) else "" for cell in self._series.array[start:].tolist()]

@@ -54,9 +54,9 @@ def _near_sums(numbers: NDArray[np.float64], last: range) -> list[int]:
 
 
 def _verdict(columns: list[NDArray[np.float64]], place: int, *, is_labelled: bool) -> tuple[bool, bool]:
-    """Whether a row surely sums up those above, and whether its label and its size suggest so."""
-    figures = sums = means = large = 0
-    is_large_sum = False
+    """Whether a row surely sums up those above, and whether its label or its size suggests so."""
+    figures = sums = means = 0
+    is_large = is_large_sum = False
     for column in columns:
         number, above = column[place], column[:place][np.isfinite(column[:place])]
         if not np.isfinite(number) or np.count_nonzero(above) < _FEWEST_TERMS:
@@ -67,8 +67,11 @@ def _verdict(columns: list[NDArray[np.float64]], place: int, *, is_labelled: boo
         is_sum = number not in above and math.isclose(number, above.sum(), rel_tol=tolerance)
         # In a series that doubles, every number is about the sum of those before it.
         is_sum &= not math.isclose(above[-1], above[:-1].sum(), rel_tol=0.1) or is_labelled
-        figures, sums, large = figures + 1, sums + is_sum, large + stands_out
+        figures, sums = figures + 1, sums + is_sum
         means += not is_sum and abs(number - above.mean()) < 5 * _ROUNDED * above.std()
+        tops_subtotals = math.isclose(2 * number, above.sum(), rel_tol=_ROUNDED) and number not in above
+        is_large |= bool(stands_out) or tops_subtotals
         is_large_sum |= is_sum and bool(stands_out)
     is_no_chance = is_labelled or is_large_sum or sums > 1
-    return is_no_chance and 2 * (sums + means) > figures, is_labelled and (2 * large > figures or sums > 0)
+    is_likely = is_large_sum or (is_labelled and (is_large or sums > 0))
+    return is_no_chance and 2 * (sums + means) > figures, is_likely
