@@ -22,8 +22,7 @@ from outlast.units import least_variances, variances
 
 # R² has no lower bound, and one overflowing output would otherwise swamp every mean and plot.
 WORST_R2 = -1.0
-TASKS = ("classification", "regression")
-MODEL_TASKS = (*TASKS, "multilabel")
+TASKS = ("classification", "regression", "multilabel")
 # A loss of accuracy that matters, and the disagreement that goes with it: many changed answers were in doubt.
 DROP, DISAGREEMENT = 0.05, 0.12
 

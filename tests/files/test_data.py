@@ -218,3 +218,20 @@ def test_labels_with_several_axes_are_split_by_row(shape):
     train, held = Dataset(torch.arange(40.0)[:, None], torch.from_numpy(RNG.integers(3, size=shape))).split()
     assert sorted(torch.cat([train.inputs, held.inputs]).ravel().tolist()) == list(range(40))
     assert held.targets.shape == (12, *shape[1:])
+
+
+@pytest.mark.parametrize(
+    ("last", "shape", "task", "expected"),
+    [
+        (nn.Identity(), (2, 4, 4), None, (2, 4, 4)),
+        (nn.Flatten(), (2, 4, 4), None, (32,)),
+        (nn.Identity(), (4, 4), "classification", (4, 4)),
+        (nn.Flatten(), (32,), "multilabel", (32,)),
+    ],
+)
+def test_targets_may_be_images_maps_or_several_labels(tmp_path, last, shape, task, expected):
+    y = np.random.default_rng(0).integers(2, size=(6, *shape))
+    np.savez(tmp_path / "d.npz", x=np.ones((6, 1, 4, 4)), y=y)
+    data = load_data(tmp_path / "d.npz", task=task, model=nn.Sequential(nn.Conv2d(1, 2, 1), last))
+    assert data.targets.tolist() == y.reshape(6, *expected).tolist()
+    assert data.targets.is_floating_point() == (task is None) == ("regression" in data.notes[-1])

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from torch import nn
 
-from outlast import InputError, load_data
+from outlast import InputError, lifetime, load_data
 from outlast.files.dataset import Dataset
 from outlast.life.datasets import stream_and_test
 
@@ -72,3 +72,13 @@ def test_arrays_keep_their_class_indices():
     stream = load_data(FRAME.assign(state=RNG.integers(1, 4, 60)))
     served, scored = stream_and_test(stream.pair, stream, None, 0)
     assert served.targets.equal(scored.targets)
+
+
+@pytest.mark.parametrize(("task", "score"), [(None, "accuracy"), ("regression", "R²")])
+def test_zeros_and_ones_are_labels_unless_the_user_says_otherwise(tmp_path, task, score):
+    x = np.random.default_rng(0).normal(size=(60, 3))
+    np.savez(tmp_path / "d.npz", x=x, y=(x > 0).astype(float))
+    model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Sigmoid())
+    nn.init.eye_(model[0].weight)
+    data = load_data(tmp_path / "d.npz", task=task, model=model)
+    assert lifetime(model, data, strategies=["single"], runs=2).settings.score == score

@@ -31,7 +31,7 @@ _DATA = (
     "digits, iris or spheres; a CSV, Excel, Parquet, .npz or IDX file; a folder of images; or lines of text."
 )
 _TARGET = "The column to predict: by default the last. `none` if there is none."
-_TASK = "classification, regression or (to harden) multilabel; by default, as the target suggests."
+_TASK = "classification, regression or multilabel; by default, as the target suggests."
 _MODEL = "file.py:function, package.module:function, hf:NAME, a Hugging Face folder, or a saved model."
 _FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit."
 _OUT = "Where to write; by default a new folder in outlast-results."
@@ -81,7 +81,7 @@ class Subject:
         dataset = load_data(
             self.data,
             self.target,
-            "regression" if self.task == "multilabel" else self.task,  # Several numbers to a row.
+            self.task,
             ignore=self.ignore or (),
             model=model,
             drop_incomplete=self.drop_incomplete,

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from outlast.answers import are_probabilities, leads
 from outlast.errors import InputError, require_choice
-from outlast.scores import MODEL_TASKS
+from outlast.scores import TASKS
 from outlast.training.losses import as_outputs
 
 # Softened probabilities keep the ranking of the losing classes, which is most of what an anchor knows.
@@ -148,7 +148,7 @@ MEANINGS: dict[str, Meaning] = {
 
 def meaning_of(task: str, healthy: Tensor) -> str:
     """The key in MEANINGS for a model that gives these outputs."""
-    require_choice("task", task, MODEL_TASKS)
+    require_choice("task", task, TASKS)
     if task == "regression":
         return "values"
     if task == "classification" and healthy.ndim > 3:

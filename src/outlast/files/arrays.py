@@ -109,12 +109,14 @@ def _dataset(
         values = Words.of(codes, spellings.tolist())
     elif answers.dtype.kind not in "biuf" or not np.isfinite(answers).all():
         raise InputError(f"Targets must be finite numbers or one label a row, which {what} is not.")
-    elif expected.task != "regression" and _is_one_hot(answers):
+    elif expected.task in (None, "classification") and _is_one_hot(answers):
         values, expected = answers.argmax(1), replace(expected, task="classification")
     elif expected.task is None and _are_indices(answers, expected):
         expected = replace(expected, task="classification")
     targets, classes = as_targets(values, what, expected)
-    return Dataset(data.inputs, targets, Schema(classes=classes), (*data.notes, describe(what, classes)))
+    return Dataset(
+        data.inputs, targets, Schema(classes=classes), (*data.notes, describe(what, targets, classes))
+    )
 
 
 def _is_one_hot(answers: NDArray[Any]) -> bool:

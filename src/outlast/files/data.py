@@ -47,7 +47,8 @@ def load_data(
     # A DataFrame's columns may be labelled with numbers.
     ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
     target = None if target is None else str(target)
-    return _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
+    data = _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
+    return replace(data, told_task=task)
 
 
 def load_alike(
@@ -60,7 +61,7 @@ def load_alike(
     are_indices = other.classes == tuple(map(str, range(len(other.classes))))
     if model is not None and not (expected.classes or are_indices):
         expected = replace(expected, classes=other.classes)
-    return _load(source, None, [], model, expected)
+    return replace(_load(source, None, [], model, expected), told_task=other.told_task)
 
 
 def _load(
@@ -164,6 +165,8 @@ def _fitted_to(model: nn.Module, data: Dataset, expected: Expected) -> Dataset:
         data = replace(data, inputs=floats)
         answers = _trial(model, data)
     width = answers[0].numel()
+    if data.task == "regression" and answers.ndim <= 2:
+        data = replace(data, targets=data.pair[1].flatten(1))
     if data.task == "regression" and width != data.outputs:
         raise InputError(
             f"The model gives {width} outputs a row, but the target was read as {data.outputs} to predict by "

@@ -50,13 +50,14 @@ class Schema:
 class Dataset(calling.Loaded):
     """Unscaled inputs, with class indices or a row of real numbers as targets, or none.
 
-    `notes` states every choice that was made in reading it.
+    `notes` states every choice that was made in reading it. `told_task` is the task, if the user named it.
     """
 
     inputs: Inputs
     targets: Tensor | None = None
     schema: Schema = Schema()
     notes: tuple[str, ...] = ()
+    told_task: str | None = None
 
     def __len__(self) -> int:
         return calling.count(self.inputs)

@@ -47,7 +47,7 @@ def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, la
         raise InputError(f"{folder} is split into {listing(spellings)}. Name one of those folders.")
     what = "each image's subfolder"
     targets, classes = as_targets(Words.of(codes, spellings.tolist()), what, expected)
-    notes.append(describe(what, classes))
+    notes.append(describe(what, targets, classes))
     return Dataset(torch.from_numpy(inputs), targets, Schema(classes=classes), tuple(notes))
 
 

@@ -61,7 +61,7 @@ def read_table(
         if isinstance(values, Words) and not expected.has_model:
             cells.require_categories(values)
         targets, classes = as_targets(values, what, expected)
-        table.notes.append(describe(what, classes))
+        table.notes.append(describe(what, targets, classes))
     if not table.columns:
         raise InputError(
             f"{table.path} has no columns left for inputs. If it has no target, say --target none."

@@ -35,20 +35,27 @@ def as_targets(values: Words | NDArray[Any], what: str, expected: Expected) -> t
             raise InputError(f"Regression needs numbers, but {what} holds text: {listing(values.names, 5)}.")
         return _classes(values, what, expected)
     if expected.task == "regression" or (expected.task is None and not _look_like_classes(values)):
-        return torch.from_numpy(values.astype(np.float32).reshape(len(values), -1)), ()
+        shape = values.shape if expected.has_model and values.ndim > 2 else (len(values), -1)
+        return torch.from_numpy(values.astype(np.float32).reshape(shape)), ()
     if values.size != len(values):
-        raise InputError(f"Classification needs one label a row, but {what} has the shape {values.shape}.")
+        if expected.has_model and not (values % 1).any():
+            return torch.from_numpy(values.astype(np.int64)), ()
+        raise InputError(
+            f"Classification needs one label a row, or whole numbers and --model, but {what} has the shape "
+            f"{values.shape}."
+        )
     numbers = np.unique(values)
     codes = np.searchsorted(numbers, values.ravel())
     names = tuple(np.format_float_positional(number, trim="-") for number in numbers.astype(float))
     return _classes(Words(codes, names), what, expected)
 
 
-def describe(what: str, classes: Sequence[str]) -> str:
+def describe(what: str, targets: Tensor, classes: Sequence[str]) -> str:
     """A sentence on how the targets were read."""
     if classes:
         return f"The target is {what}, read as {len(classes)} classes: {listing(classes, 10)}."
-    return f"The target is {what}, read as numbers to predict (regression)."
+    kind = "numbers to predict (regression)" if targets.is_floating_point() else "several labels to a row"
+    return f"The target is {what}, read as {kind}."
 
 
 def _look_like_classes(values: NDArray[Any]) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from outlast import calling
 from outlast.answers import class_axis
 from outlast.errors import InputError, require_choice
-from outlast.scores import MODEL_TASKS, Reading, task_of
+from outlast.scores import TASKS, Reading, task_of
 
 _MOST_SCORED, _MOST_FOR_CHOOSING = 2000, 1000
 _TEST_ROWS_TO_SHARE = 300
@@ -30,7 +30,7 @@ class Rows:
         """The user's data. The task follows from the targets, where they leave no doubt."""
         inputs, targets = calling.as_data(data, model)
         task = _evident_task(targets) if task is None else task
-        require_choice("task", task, MODEL_TASKS)
+        require_choice("task", task, TASKS)
         outputs = answers(model, calling.take(inputs, slice(2)))
         if targets is not None and task == "regression":
             targets = targets if targets.is_floating_point() else targets.to(outputs.dtype)

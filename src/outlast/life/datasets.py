@@ -48,8 +48,10 @@ def _as_dataset(data: Any, model: nn.Module | None) -> Dataset:
         data = load_data(data, model=model)
     if isinstance(data, Dataset):
         inputs, targets = calling.as_data(data, model)
-        if targets is not None and (labels := _as_classes(inputs, targets, model)).numel() > len(labels):
-            targets = labels  # A file's reader has settled all but several labels to a row.
+        if targets is not None and data.told_task in (None, "classification"):
+            labels = _as_classes(inputs, targets, model)
+            # A file's reader has settled all but several labels to a row.
+            targets = labels if labels.numel() > len(labels) else targets
         return replace(data, inputs=inputs, targets=targets)
     inputs, targets = calling.as_data(data, model)
     if targets is None:
