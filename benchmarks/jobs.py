@@ -91,7 +91,7 @@ def scale(runs="80"):
         print(f"{seconds['1'] / seconds['2']:.2f} times as fast; {len(one)} files, identical: {one == two}")
 
 
-def kills(runs="80", count=20):
+def kills(runs="320", count=20):
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
         lifetime(unbroken, "--runs", runs).wait()
