@@ -89,8 +89,9 @@ def test_the_channels_of_a_signal_may_have_any_units():
 
 def test_a_model_without_gradients_is_scored():
     model, x = nn.Linear(3, 2).requires_grad_(False), torch.randn(50, 3)
-    model.register_forward_hook(lambda _, __, output: torch.from_numpy(output.numpy()))
-    y = model(x) + 0.2 * torch.randn(50, 2)
+    units = torch.tensor([1, 1e-3])  # Only outputs so far apart call for gradients.
+    model.register_forward_hook(lambda _, __, output: units * torch.from_numpy(output.numpy()))
+    y = model(x) + 0.2 * units * torch.randn(50, 2)
     curve = outlast.sweep(model, x, "dead", labels=y, rates=[0.5], runs=2, jobs=ALONE)
     assert curve.healthy == pytest.approx(r2_score(y, model(x)), abs=1e-5)
 
@@ -161,3 +162,20 @@ def test_the_scored_sequences_may_have_another_length_than_those_learnt():
     method = outlast.Resample(epochs=1)
     result = outlast.harden(model, x, DEAD, method, task="regression", test=test, runs=2, jobs=ALONE)
     assert result.before.clean.value == 1 > result.before.damaged.value
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) + self.calls
+
+
+def test_weighing_the_outputs_leaves_a_sweep_the_state_that_the_model_was_given_in():
+    model, x = Counting().eval(), torch.randn(50, 3)
+    x[:, 0], y = 0, copy.deepcopy(model)(x * torch.tensor([0, 1, 1])).detach()
+    curve = outlast.sweep(model, x, "dead", labels=y, rates=[1 / 6], runs=20, jobs=ALONE)
+    assert curve.scores.max() == pytest.approx(1)  # Where the one dead link carried nothing.

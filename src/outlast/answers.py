@@ -63,13 +63,6 @@ def are_probabilities(healthy: Tensor) -> bool:
     return bool(((healthy >= 0) & (healthy <= 1)).all())
 
 
-def are_estimates(outputs: Tensor, targets: Tensor) -> bool:
-    """Whether outputs that are no probabilities lie near the targets, as a regression's do and no logits."""
-    if not targets.is_floating_point() or outputs.numel() != targets.numel() or are_probabilities(outputs):
-        return False
-    return bool((outputs.reshape(targets.shape) - targets).square().mean() < targets.var())
-
-
 def threshold(healthy: Tensor) -> float:
     """Above this, an output that is an answer by itself says yes."""
     return 0.5 if are_probabilities(healthy) else 0.0

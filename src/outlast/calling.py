@@ -58,6 +58,11 @@ def take(inputs: Inputs, rows: Tensor | slice) -> Inputs:
     return each(lambda tensor: tensor[rows], inputs)
 
 
+def spread(rows: int, most: int) -> slice:
+    """At most `most` of so many rows, evenly spaced."""
+    return slice(None, None, math.ceil(rows / most))
+
+
 def concatenate(batches: Sequence[Inputs]) -> Inputs:
     """Batches of one structure, joined end to end."""
     return each(lambda *parts: torch.cat(parts), *batches)

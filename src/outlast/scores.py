@@ -158,11 +158,13 @@ class Reading:
             return cls("multilabel" if outputs[0].numel() > 1 else "classification")
         return cls("classification", class_axis(outputs, targets))
 
-    def with_units(self, model: nn.Module, inputs: Inputs, labels: Tensor | None) -> "Reading":
+    def with_units(
+        self, model: nn.Module, inputs: Inputs, labels: Tensor | None, healthy: Tensor | None = None
+    ) -> "Reading":
         """The same, having looked at how a regression's outputs are to be weighed."""
         if self.task != "regression":
             return self
-        return replace(self, least_variances=least_variances(model, inputs, labels))
+        return replace(self, least_variances=least_variances(model, inputs, labels, healthy))
 
     def says_yes_or_no(self, outputs: Tensor) -> bool:
         """Whether each of a classifier's outputs is an answer by itself."""

@@ -37,16 +37,21 @@ def variances(targets: Tensor, least: Tensor | None = None) -> Tensor:
 
 
 def least_variances(
-    model: nn.Module, inputs: Inputs, labels: Tensor | None = None, *, networks: Sequence[int] | None = None
+    model: nn.Module,
+    inputs: Inputs,
+    labels: Tensor | None,
+    healthy: Tensor | None,
+    networks: Sequence[int] | None = None,
 ) -> Tensor | None:
     """The least variance that each output is to be given, unless all share one.
 
     Weights are taken to move in proportion to themselves. Given the leading axes that stack a healer's
-    `networks`, they move in proportion to their tensor, as its steps do.
+    `networks`, they move in proportion to their tensor, as its steps do. The model is only run for
+    its `healthy` outputs if they are not given.
     """
-    rows = slice(None, None, -(-calling.count(inputs) // _ROWS))
+    rows = calling.spread(calling.count(inputs), _ROWS)
     inputs = calling.take(inputs, rows)
-    outputs = calling.predict(model, inputs)
+    outputs = calling.predict(model, inputs) if healthy is None else healthy[rows]
     axis = _axis_of_channels(inputs, outputs)
     if outputs.ndim < 2 or not 1 < outputs.shape[axis] <= FEW_OUTPUTS:
         return None
@@ -55,7 +60,7 @@ def least_variances(
     targets = outputs if labels is None else labels[rows].reshape(outputs.shape)
     targets = without_padding(targets.double(), inputs, outputs)
     own, sizes = _moments(targets, axis)
-    errors = (outputs - targets).square().movedim(axis, 0).flatten(1).nanmean(1).view_as(own)
+    errors = _mean_squares(outputs - targets, axis)
     is_predicted = errors <= _UNPREDICTED * own
     widest = own.where(is_predicted, 0).argmax()
     least = (_FLAT * own.flatten()[widest]).expand_as(own)
@@ -84,11 +89,15 @@ def _axis_of_channels(inputs: Inputs, outputs: Tensor) -> int:
 
 
 def _moments(values: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Each channel's mean variance and mean squared mean, in a shape that broadcasts against the values."""
-    means, axis = values.nanmean(0, keepdim=True), axis % values.ndim
-    shape = -1, *[1] * (values.ndim - 1 - axis)
-    own, sizes = (each.square().movedim(axis, 0).flatten(1).nanmean(1) for each in (values - means, means))
-    return own.view(shape), sizes.view(shape)
+    """Each channel's mean variance and mean squared mean."""
+    means = values.nanmean(0, keepdim=True)
+    return _mean_squares(values - means, axis), _mean_squares(means, axis)
+
+
+def _mean_squares(values: Tensor, axis: int) -> Tensor:
+    """One for each channel, in a shape that broadcasts against the values."""
+    later_axes = values.ndim - 1 - axis % values.ndim
+    return values.square().movedim(axis, 0).flatten(1).nanmean(1).view(-1, *[1] * later_axes)
 
 
 @calling.learning()

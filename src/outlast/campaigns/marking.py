@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import are_estimates, is_known
+from outlast.answers import is_known
 from outlast.calling import Inputs
 from outlast.campaigns.outcomes import CHANGED
 from outlast.campaigns.pairs import slices
 from outlast.campaigns.subject import Subject
 from outlast.campaigns.twin import Twin
-from outlast.hardening.rows import as_labels
+from outlast.hardening.rows import labels_unless_fitted
 from outlast.products import fast_products
 from outlast.scores import WORST_R2, Reading, Scorer
 from outlast.training.layout import fastest_layout
@@ -74,8 +74,7 @@ class Marker:
 
 
 def _scorer(model: nn.Module, inputs: Inputs, targets: Tensor, healthy: Tensor) -> Scorer:
-    """Targets that are all 0 or 1 are labels, unless the model was fitted to them as numbers."""
     if ((targets == 0) | (targets == 1)).all():
-        labels = as_labels(targets, healthy)
-        targets = targets if labels.shape == targets.shape and are_estimates(healthy, targets) else labels
-    return Reading.of(healthy, targets).with_units(model, inputs, targets).scorer(inputs, healthy, targets)
+        targets = labels_unless_fitted(targets, healthy)
+    reading = Reading.of(healthy, targets).with_units(model, inputs, targets, healthy)
+    return reading.scorer(inputs, healthy, targets)

@@ -16,7 +16,6 @@ from outlast.errors import InputError, require_choice, require_positive
 
 CHANGED, NON_FINITE, LOST, GAINED, WITHOUT_EFFECT, UNUSED, RAN_PLAINLY = (1 << bit for bit in range(7))
 
-
 Flags: TypeAlias = NDArray[np.uint8]
 Prediction: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
 

@@ -98,7 +98,8 @@ class Healer:
             if kept is not None and meaning == "logits":
                 require_doubt(kept.real_answers())
             if kept is not None and meaning == "values":
-                least = least_variances(self.cluster, kept[:_SAMPLED][0], networks=self.cluster.stacked)
+                sample, recorded = kept[:_SAMPLED]
+                least = least_variances(self.cluster, sample, None, recorded, self.cluster.stacked)
                 with suppress(InputError):
                     spread = variances(kept.real_answers(), least)
             self._commission(kept, _Habits(meaning, healthy.ndim == 1, _axes(inputs), spread), rule)

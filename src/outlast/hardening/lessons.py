@@ -3,7 +3,6 @@
 A loss of its own gets the numbers of the rows for targets, and looks up what it needs.
 """
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -36,7 +35,8 @@ def lesson(model: nn.Module, mission: Mission) -> Lesson:
     if reading is not None and reading.balanced:
         labels = None  # They would undo the model's own trade of false alarms for finds.
     # With labels, a few rows show what kind the outputs are.
-    outputs = calling.predict(model, inputs if labels is None else _spread(inputs, _ROWS_TO_READ))
+    rows = slice(None) if labels is None else calling.spread(len(labels), _ROWS_TO_READ)
+    outputs = calling.predict(model, calling.take(inputs, rows))
     reading = reading or Reading.of(outputs, labels)
     targets = reading.targets(inputs, outputs, labels)
     if reading.task == "regression":
@@ -48,7 +48,7 @@ def _regression(targets: Tensor, row: torch.Size, reading: Reading) -> tuple[Ten
     checked_loss("squared", targets, row)
     targets = targets.reshape(len(targets), *row)
     wide = torch.promote_types(targets.dtype, torch.float32)
-    (sample,) = calling.tensors(_spread(targets, _ROWS_FOR_VARIANCES))
+    sample = targets[calling.spread(len(targets), _ROWS_FOR_VARIANCES)]
     gains = variances(sample, reading.least_variances).rsqrt().to(wide)
 
     def loss(outputs: Tensor, rows: Tensor) -> Tensor:
@@ -124,7 +124,3 @@ _LOSSES: dict[str, Loss] = {
     "cross_entropy": partial(F.cross_entropy, reduction="none"),
     "either": _either,
 }
-
-
-def _spread(inputs: calling.Inputs, most: int) -> calling.Inputs:
-    return calling.take(inputs, slice(None, None, math.ceil(calling.count(inputs) / most)))

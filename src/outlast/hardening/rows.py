@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import class_axis
+from outlast.answers import are_probabilities, class_axis
 from outlast.errors import InputError, require_choice
 from outlast.scores import TASKS, Reading, task_of
 
@@ -107,3 +107,17 @@ def as_labels(targets: Tensor, outputs: Tensor, may_be_one_hot: bool = True) -> 
     if (targets != targets.long()).any():
         raise InputError("The targets of a classification are whole numbers, or rows that sum to 1.")
     return targets.long()
+
+
+def labels_unless_fitted(targets: Tensor, outputs: Tensor) -> Tensor:
+    """Zeros and ones as labels, unless the `outputs` on their first rows were fitted to them as numbers."""
+    labels = as_labels(targets, outputs)
+    is_fitted = labels.shape == targets.shape and _are_estimates(outputs, targets[: len(outputs)])
+    return targets if is_fitted else labels
+
+
+def _are_estimates(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether outputs that are no probabilities lie near the targets, as a regression's do and no logits."""
+    if not targets.is_floating_point() or outputs.numel() != targets.numel() or are_probabilities(outputs):
+        return False
+    return bool((outputs.reshape(targets.shape) - targets).square().mean() < targets.var())

@@ -8,12 +8,11 @@ import pandas as pd
 from torch import Tensor, nn
 
 from outlast import calling
-from outlast.answers import are_estimates
 from outlast.errors import InputError
 from outlast.files.data import load_alike, load_data
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.recoding import recoded
-from outlast.hardening.rows import answers, as_labels
+from outlast.hardening.rows import answers, labels_unless_fitted
 
 _MOST_TEST_ROWS = 10_000
 _NAMED = (str, os.PathLike, pd.DataFrame, Dataset)
@@ -68,10 +67,7 @@ def _as_classes(inputs: calling.Inputs, targets: Tensor, model: nn.Module | None
         if targets.numel() == len(targets):
             return targets.long()
         return targets.argmax(-1) if (targets.sum(-1) == 1).all() else targets
-    outputs = answers(model, calling.take(inputs, _SAMPLE))
-    labels = as_labels(targets, outputs)
-    is_fitted = labels.shape == targets.shape and are_estimates(outputs, targets[_SAMPLE])
-    return targets if is_fitted else labels
+    return labels_unless_fitted(targets, answers(model, calling.take(inputs, _SAMPLE)))
 
 
 def _for_training(inputs: calling.Inputs, targets: Tensor) -> Dataset:

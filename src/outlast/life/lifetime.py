@@ -76,7 +76,7 @@ def lifetime(
 
     _require_runnable(networks, served.inputs)
     healthy = _healthy_outputs(networks, test.inputs)
-    reading = Reading.of(healthy, test.targets).with_units(networks[0], test.inputs, test.targets)
+    reading = Reading.of(healthy, test.targets).with_units(networks[0], test.inputs, test.targets, healthy)
     targets = reading.targets(test.inputs, healthy, test.targets)
     scorer = Scorer.telling(targets, healthy, drop, reading.least_variances)
     reading, healed_as = replace(reading, balanced=scorer.balanced), _healers_task(reading, healthy, chosen)
@@ -122,7 +122,7 @@ def lifetime(
     )
     designs = designs_for(chosen, networks, wear, service, jobs)
     times = checkpoints(horizon, failures)
-    lives = simulate(Simulation(designs, service, times, scorer, reference, share), runs, jobs)
+    lives = simulate(Simulation(designs, service, times, scorer, share), runs, jobs)
     return Lifetime(settings, times, lives, designs)
 
 

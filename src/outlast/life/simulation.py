@@ -25,13 +25,12 @@ _FOLLOWED_DROPS = 3  # A run is followed until it has lost this many times the d
 
 @dataclass(frozen=True)
 class Simulation:
-    """Life ends when the score first falls more than the service's drop under `reference`."""
+    """Life ends when the score first falls more than the service's drop under its reference."""
 
     designs: list[Design]
     service: Service
     times: NDArray[np.int64]
     scorer: Scorer
-    reference: float
     share_at_horizon: float
 
 
@@ -98,7 +97,7 @@ def _follow(simulation: Simulation, task: _Task) -> Arrays:
     with ExitStack() as cleanup:
         rig = task.rig(runs, cleanup)
         scores = _scores(simulation, rig, len(runs))
-    failures, floor = runs.failure_times(), simulation.reference - simulation.service.drop
+    failures, floor = runs.failure_times(), simulation.service.reference - simulation.service.drop
     ends = np.array([end_of_life(times, *run, floor) for run in zip(scores, failures, strict=True)])
     counts = [own.searchsorted([*times, end], "right") for own, end in zip(failures, ends, strict=True)]
     failed = np.array(counts) / design.components
@@ -121,7 +120,7 @@ def _scores(simulation: Simulation, rig: Rig, runs: int) -> NDArray[np.float64]:
             answers = rig.answers().reshape(runs, *simulation.scorer.shape)
             found = simulation.scorer(answers).cpu().numpy()
         scores[followed, step] = found[followed]
-        followed &= found >= simulation.reference - _FOLLOWED_DROPS * simulation.service.drop
+        followed &= found >= simulation.service.reference - _FOLLOWED_DROPS * simulation.service.drop
         if not followed.any():
             break
     return scores
