@@ -1,27 +1,30 @@
-PYTHON ?= python3
-BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
+# Outside the checkout, a version manager does not insist on .python-version, which may not be installed.
+WHICH := python3 -c 'import sys; print(sys.executable)'
+PYTHON ?= $(shell $(WHICH) 2>/dev/null || (cd / && $(WHICH)))
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test lint
 
-demo: .venv/.installed
+demo: $(VENV)/.installed
 	$(BIN)/outlast lifetime
 
-test: .venv/.installed-dev
+test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-lint: .venv/.installed-dev
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.[dev]'
-	touch $@ .venv/.installed
+	touch $@ $(VENV)/.installed

@@ -60,15 +60,10 @@ def test_a_model_that_cannot_be_copied_is_refused():
         copied(model)
 
 
-@pytest.mark.filterwarnings("ignore:.*jit.script.*")
-@pytest.mark.parametrize("form", ["scripted", "exported"])
-def test_a_scripted_or_exported_model_has_the_life_of_its_source(form):
+def test_an_exported_model_has_the_life_of_its_source():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), torch.randn(400, 8)
-    if form == "scripted":
-        converted = torch.jit.script(model)
-    else:
-        converted = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]).module()
+    converted = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]).module()
     data, settings = (
         (x, model(x).argmax(1)),
         {"strategies": ["tmr", "heal-1"], "runs": 3, "jobs": outlast.Jobs(1)},

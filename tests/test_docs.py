@@ -1,5 +1,6 @@
 """Pages fence what can run by itself as `python`, and fragments as `py`."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -58,3 +59,8 @@ def test_the_pretrained_example_heals_a_small_model_of_the_same_kind(tmp_path):
     transformers.DistilBertForSequenceClassification(config).save_pretrained(tmp_path)
     damaged, *_, healed = example["main"](tmp_path, batches=60, fraction=0.1)
     assert healed > damaged
+
+
+def test_every_export_shows_its_signature():
+    exports = (getattr(outlast, name) for name in outlast.__all__)
+    assert all(inspect.signature(each) is not None for each in exports if each is not outlast.InputError)

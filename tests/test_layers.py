@@ -56,7 +56,7 @@ def test_a_chain_gives_what_calling_it_gives(middle, learns):
     assert torch.equal(x, before)
     if learns:
         found, wanted = (torch.autograd.grad(each.square().sum(), model.parameters()) for each in outputs)
-        assert all(map(torch.equal, found, wanted))
+        assert all(map(torch.equal, found, wanted, strict=True))
 
 
 @torch.no_grad()

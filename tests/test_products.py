@@ -57,7 +57,9 @@ def test_a_stack_equals_its_layers(layers, rows_outermost, has_bias):
     weight, bias = torch.randn(layers, 90, 100), torch.randn(layers, 90) * has_bias
     with torch.no_grad():
         found = stacked_linear(x, weight, bias if has_bias else None)
-    torch.testing.assert_close(found, torch.stack(list(map(F.linear, x, weight, bias))), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        found, torch.stack(list(map(F.linear, x, weight, bias, strict=True))), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_attention_keeps_its_gradients():

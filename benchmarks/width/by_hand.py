@@ -224,7 +224,13 @@ def corruption_rate(model, x, pairs):
     sizes = {name: each.numel() for name, each in model.named_parameters() if each.ndim > 1}
     names = rng.choice(list(sizes), pairs, p=np.divide(list(sizes.values()), sum(sizes.values())))
     index, rows = rng.integers([sizes[name] for name in names]), rng.integers(len(x), size=pairs)
-    faults = zip(names, index, rng.integers(32, size=pairs).tolist(), map(slice, rows, rows + 1), strict=True)
+    faults = zip(
+        names,
+        index,
+        rng.integers(32, size=pairs).tolist(),
+        map(slice, rows, rows + 1, strict=True),
+        strict=True,
+    )
     return flips(model, x, faults).mean()
 
 

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from outlast.capacity import require_memory
-from outlast.copying import Model
 from outlast.errors import InputError
 from outlast.layers import run
 from outlast.products import fast_products
 
-Inputs: TypeAlias = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+type Inputs = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 _LARGE_ANSWERS, _COPIES_OF_ANSWERS = 2**27, 3  # Healthy and damaged ones, and those in batches.
 
 # Once it has freed a block this large, glibc keeps freed activations for the next batch. Until then it may
@@ -125,7 +124,7 @@ def predict(model: nn.Module, inputs: Inputs, batch_size: int | None = None) -> 
         return torch.cat([first, *answers])
 
 
-def set_mode(model: Model, *, training: bool) -> Model:
+def set_mode[Model: nn.Module](model: Model, *, training: bool) -> Model:
     """`model.train(training)`, which an exported graph refuses, as its mode is built in."""
     try:
         model.train(training)

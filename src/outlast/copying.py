@@ -7,7 +7,7 @@ from collections import OrderedDict
 from functools import partial
 from threading import Lock, RLock, Thread
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import torch
@@ -15,13 +15,12 @@ from torch import Tensor, nn
 
 from outlast.errors import InputError
 
-Model = TypeVar("Model", bound=nn.Module)
 Memo = dict[int, Any]
 # Loading a class would rewrite the user's own, and a hook may well log to a file.
 _SHARED = type, io.IOBase, type(Lock()), type(RLock()), Thread
 
 
-def copied(model: Model, memo: Memo | None = None) -> Model:
+def copied[Model: nn.Module](model: Model, memo: Memo | None = None) -> Model:
     """`copy.deepcopy`, also for a model that is pruned, or has a wrapped `forward` or a hook."""
     memo = {} if memo is None else memo
     modules = list(model.modules())
@@ -38,9 +37,6 @@ def copied(model: Model, memo: Memo | None = None) -> Model:
             twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise InputError(f"Cannot copy the model, so as to leave yours untouched: {error}") from error
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):  # It only clones its weights.
-        for weight, original in zip(twin.parameters(), model.parameters(), strict=True):
-            weight.requires_grad_(original.requires_grad)
     return twin
 
 
@@ -49,7 +45,7 @@ def _parts(module: nn.Module) -> list[Any]:
 
 
 def _copies_itself(value: object) -> bool:
-    """As tensors do, and scripted, exported and parametrised modules."""
+    """As tensors do, and exported and parametrised modules."""
     return isinstance(value, Tensor | nn.Module) and hasattr(type(value), "__deepcopy__")
 
 

@@ -21,7 +21,7 @@ _GLOBAL_HOOKS = (
 
 def is_traced() -> bool:
     """Whether the running code is being recorded as a graph, and so must not branch on values."""
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()  # type: ignore
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
 
 
 def is_altered(module: nn.Module) -> bool:

@@ -13,7 +13,6 @@ _HAS_WIDE_VECTORS = torch._C._has_mkldnn and torch.backends.cpu.get_cpu_capabili
 LARGE_PRODUCT = 2**21  # Multiplications. On fewer, oneDNN's 10 µs a call is more than it saves.
 _LARGE_LAYER = 2**14
 _NARROW = 32
-_run_body = getattr(torch.overrides, "redispatch_function", None)  # Older versions of PyTorch lack it.
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -100,7 +99,7 @@ class _Linear(torch.autograd.Function):
 
 class _Redirect(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.multi_head_attention_forward and _run_body is not None:
+        if function is F.multi_head_attention_forward:
             with self:
-                return _run_body(function, types, args, kwargs or {})
+                return torch.overrides.redispatch_function(function, types, args, kwargs or {})
         return (linear if function is F.linear else function)(*args, **(kwargs or {}))

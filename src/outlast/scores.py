@@ -73,7 +73,7 @@ class Scorer:
             self._spreads = self._errors(targets.double().nanmean(0)).sum(-1)
 
     @classmethod
-    def telling(cls, targets: Tensor, healthy: Tensor, drop: float, least: Tensor | None = None) -> "Scorer":
+    def telling(cls, targets: Tensor, healthy: Tensor, drop: float, least: Tensor | None = None) -> Scorer:
         """Accuracy is balanced where a wreck that always names the commonest class loses under `drop`."""
         plain = cls(targets, healthy, least=least)
         if plain.classifies and plain.constant >= float(plain(healthy)) - drop:
@@ -148,7 +148,7 @@ class Reading:
     least_variances: Tensor | None = None
 
     @classmethod
-    def of(cls, outputs: Tensor, targets: Tensor | None, task: str | None = None) -> "Reading":
+    def of(cls, outputs: Tensor, targets: Tensor | None, task: str | None = None) -> Reading:
         """From the outputs on any few rows. `task` is for when there are no targets to show it."""
         if targets is None:
             return cls(task or "classification", class_axis(outputs), confirmed=False)
@@ -160,7 +160,7 @@ class Reading:
 
     def with_units(
         self, model: nn.Module, inputs: Inputs, labels: Tensor | None, healthy: Tensor | None = None
-    ) -> "Reading":
+    ) -> Reading:
         """The same, having looked at how a regression's outputs are to be weighed."""
         if self.task != "regression":
             return self

@@ -117,7 +117,7 @@ def _responses(
     try:
         channels = calling.call(model, calling.each(torch.clone, inputs)).unbind(axis)
         return torch.stack([torch.stack([respond(each, own) for own in signs]).sum() for each in channels])
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         return None
 
 

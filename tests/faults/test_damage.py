@@ -334,15 +334,6 @@ def test_a_copy_made_inside_is_a_snapshot_of_the_damaged_weights():
     assert all(torch.equal(twin(x), expected) for twin in copies)
 
 
-@pytest.mark.filterwarnings("ignore:.*jit.script.*")
-def test_a_scripted_model_takes_weight_faults():
-    model = torch.jit.script(network())
-    with damage(model, Wear("dead", when=Exactly(fraction=1)).sample(model)):
-        assert torch.equal(model(torch.ones(20)), model.state_dict()["2.bias"])
-    with pytest.raises(InputError, match="Cannot reach the nodes"):
-        Wear("dead", "nodes").components(model)
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("fault", PRESETS)
 def test_a_gpu_suffers_the_same_faults(fault):

@@ -155,17 +155,6 @@ def test_a_module_counts_however_the_code_reaches_it(source, tmp_path, monkeypat
     assert key("GAIN = 2") == key("GAIN = 2") != key("GAIN = 3")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_counts_by_its_weights_and_code():
-    model = torch.jit.script(nn.Linear(2, 2))
-    before = digest(model)
-    assert digest(model) == before
-    model.weight.data += 1
-    assert digest(model) != before
-    twice, thrice = (torch.jit.CompilationUnit(f"def f(x):\n return x * {n}\n").f for n in (2, 3))
-    assert digest(twice) != digest(thrice)
-
-
 @pytest.mark.parametrize(
     "source",
     [

@@ -352,7 +352,7 @@ def test_survivors_outrank_a_longer_life_only_beyond_chance(survivors, chosen, m
         strategy = replace(plain.strategy, name=name)
         return replace(plain, strategy=strategy, censored=censored, times=np.where(censored, 640.0, median))
 
-    both = list(map(lives, ["lucky", "long"], survivors, [200, 400]))
+    both = list(map(lives, ["lucky", "long"], survivors, [200, 400], strict=True))
     differ = fisher_exact([[each, 16 - each] for each in survivors]).pvalue < 0.05
     assert verdict.recommended(both).name == chosen == ("lucky" if differ else "long")
     assert [each.name for each in both if verdict.is_efficient(each, both)] == [chosen]

@@ -24,8 +24,6 @@ def activations(
     subject: Subject, match: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> tuple[list[Group], list[str]]:
     """The outputs of the layers that hold weights, or of any that `match`; and the layers out of reach."""
-    if isinstance(subject.model, torch.jit.ScriptModule):
-        raise InputError("TorchScript runs no hooks, so its activations cannot be struck.")
     names = _layers(subject.model, match, exclude)
     calls: dict[str, list[Group | None]] = defaultdict(list)
     with calling.seeded(0):

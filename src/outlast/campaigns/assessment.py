@@ -105,7 +105,7 @@ class Assessment(Result):
         }
         return {name: table for name, table in tables.items() if len(table)}
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         from outlast.campaigns import plots
 
         figures = {"by_layer": plots.by_layer(self.by_layer)}

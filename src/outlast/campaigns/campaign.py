@@ -31,7 +31,7 @@ def start(
     pairs: float,
     memory: float,
     jobs: Jobs | None,
-) -> Iterator["Campaign"]:
+) -> Iterator[Campaign]:
     """A campaign of at most so many `faults` and `pairs`, which strike these (site, name) pairs."""
     require_positive("memory", memory)
     weight_bytes = subject.weight_bytes

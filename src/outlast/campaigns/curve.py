@@ -74,7 +74,7 @@ class Sweep(Result):
         )
         return {"scores": pd.DataFrame({"score": self.scores.ravel()}, index)}
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         from outlast.campaigns.plots import score_against_rate
 
         rate, score = self.settings["rate"], self.settings["score"]

@@ -32,7 +32,7 @@ class Suspects:
     faults: Schedule
     harm: Floats
 
-    def joined_by(self, faults: Schedule, harm: Floats) -> "Suspects":
+    def joined_by(self, faults: Schedule, harm: Floats) -> Suspects:
         """The worst of these and some more, with no component twice."""
         found = np.argsort(-harm, kind="stable")[: min(8 * _WORST, np.count_nonzero(harm))]
         faults, harm = self.faults + faults[found], np.append(self.harm, harm[found])
@@ -40,7 +40,7 @@ class Suspects:
         distinct.sort()  # Ties stay in the order that they were met in.
         return Suspects(faults[distinct], harm[distinct]).ranked()
 
-    def ranked(self) -> "Suspects":
+    def ranked(self) -> Suspects:
         """The worst few, in order."""
         order = np.argsort(-self.harm, kind="stable")[:_WORST]
         return Suspects(self.faults[order], self.harm[order])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from outlast.errors import InputError, require_choice, require_positive
 
 CHANGED, NON_FINITE, LOST, GAINED, WITHOUT_EFFECT, UNUSED, RAN_PLAINLY = (1 << bit for bit in range(7))
 
-Flags: TypeAlias = NDArray[np.uint8]
-Prediction: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
+type Flags = NDArray[np.uint8]
+type Prediction = str | Callable[[Tensor, Tensor], Tensor]
 
 _MEANINGS = {
     "class": "its highest-scoring class differs (at any position, if it has several)",

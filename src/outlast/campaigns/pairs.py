@@ -26,25 +26,25 @@ class Pairs:
     def __len__(self) -> int:
         return self.ids.shape[0]
 
-    def __getitem__(self, part: slice) -> "Pairs":
+    def __getitem__(self, part: slice) -> Pairs:
         return Pairs(self.ids[part], self.faults[part], self.rows[part])
 
-    def where(self, chosen: Tensor) -> "Pairs":
+    def where(self, chosen: Tensor) -> Pairs:
         """Those for which `chosen` is true."""
         if chosen.count_nonzero() == len(self):
             return self
         places = chosen.nonzero()[:, 0]
         return Pairs(*(column.index_select(0, places) for column in (self.ids, self.faults, self.rows)))
 
-    def parts(self, numbers: int) -> Iterator["Pairs"]:
+    def parts(self, numbers: int) -> Iterator[Pairs]:
         """Slices that stay in the cache, for work that holds so many `numbers` for each pair."""
         return (self[part] for part in slices(len(self), max(1, 2**19 // (numbers + 8))))
 
-    def by_fault(self) -> Iterator[tuple[int, "Pairs"]]:
+    def by_fault(self) -> Iterator[tuple[int, Pairs]]:
         """The pairs of each fault. They must be in order of fault."""
         faults, counts = self.faults.unique_consecutive(return_counts=True)
         columns = (column.split(counts.tolist()) for column in (self.ids, self.faults, self.rows))
-        return zip(faults.tolist(), map(Pairs, *columns), strict=True)
+        return zip(faults.tolist(), map(Pairs, *columns, strict=True), strict=True)
 
 
 class WeightFlaws:
@@ -93,7 +93,7 @@ class Volley:
     rows: Tensor
     live: Tensor
 
-    def narrowed(self, chosen: Tensor) -> "Volley":
+    def narrowed(self, chosen: Tensor) -> Volley:
         """The same, with only the `chosen` pairs still live."""
         return replace(self, live=self.live & chosen)
 

@@ -72,11 +72,11 @@ class Plain:
         """The outputs. A row on which the fault makes the model raise an error gets no usable answer."""
         try:
             return self._answer(rows)
-        except (InputError, MemoryError, torch.OutOfMemoryError):
+        except InputError, MemoryError, torch.OutOfMemoryError:
             raise
         except Exception:
             if len(rows) > 1:
-                return torch.cat(list(map(self._faulty, rows.split(1), healthy.split(1))))
+                return torch.cat(list(map(self._faulty, rows.split(1), healthy.split(1), strict=True)))
             return healthy * torch.nan if healthy.is_floating_point() else ~healthy
 
     def _answer(self, rows: Tensor) -> Tensor:

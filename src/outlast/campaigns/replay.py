@@ -39,13 +39,13 @@ class Replay:
         """[faults, inputs]: whether the output holds a NaN or an infinity."""
         return self._has(outcomes.NON_FINITE)
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """The schedule, with the share of inputs on which each fault had each outcome.
 
         A fault is `without_effect` if it left the stored number as it was, and `unused` if the output does
         not depend on the tensor that it struck.
         """
-        columns = {"sdc": self.changed.mean(1), "non_finite": self.non_finite.mean(1)}
+        columns: dict[str, Any] = {"sdc": self.changed.mean(1), "non_finite": self.non_finite.mean(1)}
         if self._labelled:
             columns["accuracy_lost"] = self._has(outcomes.LOST).mean(1) - self._has(outcomes.GAINED).mean(1)
         columns["without_effect"] = self._has(outcomes.WITHOUT_EFFECT)[:, 0]

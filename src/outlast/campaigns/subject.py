@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from outlast.campaigns.outcomes import Criterion, Prediction
 from outlast.errors import InputError
 from outlast.faults.records import Target
 
-Indices: TypeAlias = NDArray[np.int64]
+type Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Subject:
     @classmethod
     def checked(
         cls, model: nn.Module, x: Any, labels: Any, prediction: Prediction, tolerance: float | None
-    ) -> "Subject":
+    ) -> Subject:
         """The subject for the user's arguments."""
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
@@ -56,7 +56,7 @@ class Subject:
         """The size of the model's parameters."""
         return sum(weight.nbytes for weight in self.model.parameters())
 
-    def take(self, rows: Indices) -> "Subject":
+    def take(self, rows: Indices) -> Subject:
         """The same model on some of the rows, which are sorted and distinct."""
         is_range = rows[-1] - rows[0] < len(rows)
         chosen = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows)

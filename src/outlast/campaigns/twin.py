@@ -143,8 +143,7 @@ def _can_borrow(value: Any) -> bool:
 
 def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
     """The dictionaries in which a model's modules keep their attributes and tensors."""
-    found = (space for part in model.modules() for space in (vars(part), part._parameters, part._buffers))
-    return [space for space in found if isinstance(space, dict)]  # TorchScript's are not.
+    return [space for part in model.modules() for space in (vars(part), part._parameters, part._buffers)]
 
 
 def _point(tensors: list[Tensor], contents: list[Tensor]) -> None:

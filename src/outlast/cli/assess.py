@@ -61,7 +61,7 @@ class Trial:
             "jobs": run.jobs,
         }
 
-    def _fault(self) -> "Fault | str":
+    def _fault(self) -> Fault | str:
         from outlast.faults.kinds import BitFlip, StuckBit
 
         if self.bits is None:

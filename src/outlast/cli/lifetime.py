@@ -69,7 +69,7 @@ def lifetime(
     run.present(life, _export(life, module))
 
 
-def _export(life: "Lifetime", given: "nn.Module | None") -> "nn.Module | None":
+def _export(life: Lifetime, given: nn.Module | None) -> nn.Module | None:
     """The recommended design, unless that is just the model that was given."""
     from outlast.files.architecture import unsavable
 

@@ -12,7 +12,7 @@ from functools import cache, wraps
 from importlib import import_module
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -71,7 +71,7 @@ class Subject:
         if self.weights is not None and self.model is None:
             raise InputError("--weights needs --model, which builds the network that they belong to.")
 
-    def load(self) -> "tuple[Dataset, nn.Module | None]":
+    def load(self) -> tuple[Dataset, nn.Module | None]:
         """The data and, if one is named, the model: checked against each other, and on the device."""
         from outlast.files.data import load_data
         from outlast.files.models import as_device, load_model
@@ -91,16 +91,15 @@ class Subject:
         return dataset.to(device), None if model is None else model.to(device)
 
 
-Fault: TypeAlias = Annotated[str, option(FAILURES, "NAME", _FAULT)]
-On: TypeAlias = Annotated[
+# Typer does not look through a `type` statement.
+Fault = Annotated[str, option(FAILURES, "NAME", _FAULT)]
+On = Annotated[
     str, option(FAILURES, "PARTS", "links, biases, gains, parameters or nodes, with commas between.")
 ]
-Match: TypeAlias = Annotated[
+Match = Annotated[
     list[str] | None, option(FAILURES, "PATTERN", "Strike only tensors so named. May be repeated.")
 ]
-Exclude: TypeAlias = Annotated[
-    list[str] | None, option(FAILURES, "PATTERN", "Spare tensors so named. May be repeated.")
-]
+Exclude = Annotated[list[str] | None, option(FAILURES, "PATTERN", "Spare tensors so named. May be repeated.")]
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Failures:
         if (self.fit is None) != (self.hours is None):
             raise InputError("--fit and --hours go together: a failure rate, and the length of the mission.")
 
-    def wear(self) -> "Wear":
+    def wear(self) -> Wear:
         """The same as a Wear. With no rate among the options, its `when` is None."""
         from outlast.faults.timing import FIT, Exactly, Poisson, Timing
         from outlast.faults.wear import Wear

@@ -31,8 +31,8 @@ class Run:
     def __init__(
         self,
         running: Running,
-        dataset: "Dataset | None" = None,
-        model: "nn.Module | None" = None,
+        dataset: Dataset | None = None,
+        model: nn.Module | None = None,
         writes: Sequence[str] = (),
     ) -> None:
         from importlib.metadata import version
@@ -51,9 +51,7 @@ class Run:
             running.workers, progress=True, folder=self.folder / "tasks", scheduler=running.scheduler
         )
 
-    def present(
-        self, result: "Result", model: "nn.Module | None" = None, chip: "Schedule | None" = None
-    ) -> None:
+    def present(self, result: Result, model: nn.Module | None = None, chip: Schedule | None = None) -> None:
         """Write a result's files, with the `model` and the `chip` that it is about, and then print it."""
         from outlast.files.saved import FILE_NAME, save
 

@@ -15,7 +15,7 @@ def tell(message: str) -> None:
     typer.echo(_printable(message), err=True)
 
 
-def show(result: "Result") -> None:
+def show(result: Result) -> None:
     """Print a result's conclusion and its main table."""
     from rich import box
     from rich.console import Console

@@ -29,7 +29,7 @@ class Anchors:
     answers: Tensor
 
     @classmethod
-    def record(cls, answer: Callable[[Inputs], Tensor], inputs: Inputs, most: int, seed: int) -> "Anchors":
+    def record(cls, answer: Callable[[Inputs], Tensor], inputs: Inputs, most: int, seed: int) -> Anchors:
         """Keep up to `most` of the inputs, chosen at random."""
         first = calling.take(inputs, slice(1))
         affordable = MOST_BYTES // sum(each.nbytes for each in (*calling.tensors(first), answer(first)))
@@ -54,7 +54,7 @@ class Anchors:
             raise InputError("The model gives NaN or infinity already. Commission it while it is healthy.")
         return anchors
 
-    def after(self, rows: int) -> "Anchors":
+    def after(self, rows: int) -> Anchors:
         """All but the first few, in the same memory."""
         return replace(self, codes=calling.take(self.codes, slice(rows, None)), answers=self.answers[rows:])
 

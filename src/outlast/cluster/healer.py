@@ -152,7 +152,7 @@ class Healer:
 
     @classmethod
     @learning()
-    def load(cls, path: str | os.PathLike[str], model: nn.Module, rule: Rule | None = None) -> "Healer":
+    def load(cls, path: str | os.PathLike[str], model: nn.Module, rule: Rule | None = None) -> Healer:
         """Carry on exactly where `save` left off, in a `model` built like the saved one."""
         healer = cls.__new__(cls)
         healer._adopt(model)

@@ -22,7 +22,7 @@ class Health:
     @classmethod
     def of(
         cls, meaning: Meaning, answers: Tensor, recorded: Tensor, real: Tensor | None, drop: float
-    ) -> "Health":
+    ) -> Health:
         """From today's answers to anchors that were never learnt from, at the `real` positions or at all."""
         counts = None
         if real is not None:

@@ -83,7 +83,7 @@ class Stepper(Lean):
         for group, (direction, parts) in zip(self._groups, directions, strict=True):
             direction.mul_(length)
             weights = list(self._weights[group])
-            torch._foreach_sub_(weights, list(map(Tensor.view_as, parts, weights)))
+            torch._foreach_sub_(weights, list(map(Tensor.view_as, parts, weights, strict=True)))
 
     def _direction(
         self, state: dict[str, Any], gradients: Sequence[Tensor], fast: Tensor, slow: Tensor
@@ -136,4 +136,4 @@ def _grouped(tensors: Sequence[Tensor]) -> list[slice]:
         if size and size + tensor.numel() > _GROUP:
             starts, size = [*starts, place], 0
         size += tensor.numel()
-    return list(map(slice, starts, [*starts[1:], len(tensors)]))
+    return list(map(slice, starts, [*starts[1:], len(tensors)], strict=True))

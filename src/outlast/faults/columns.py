@@ -1,12 +1,12 @@
 """A table for millions of failures, most of whose fields are the same in every row."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias, overload
+from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Rows: TypeAlias = slice | NDArray[Any] | list[int]
+type Rows = slice | NDArray[Any] | list[int]
 
 
 class Columns:

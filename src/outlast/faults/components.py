@@ -79,8 +79,6 @@ def select(
 
 def nodes_of(model: nn.Module, weight_name: str) -> Nodes | None:
     """The nodes that a weight feeds, or None if no module's output holds them."""
-    if isinstance(model, torch.jit.ScriptModule):  # It runs no hooks.
-        return None
     layer_name, _, attribute = weight_name.rpartition(".")
     layer = model.get_submodule(layer_name)
     parent = model.get_submodule(layer_name.rpartition(".")[0])
@@ -113,11 +111,8 @@ def _groups(model: nn.Module, parts: set[str]) -> Iterator[tuple[str, list[str],
     aliases: dict[int, tuple[Any, list[str]]] = {}
     for name, value in model.state_dict(keep_vars=True).items():
         aliases.setdefault(id(value), (value, []))[1].append(name)
-    parameters = {key for key, (value, _) in aliases.items() if isinstance(value, nn.Parameter)}
-    if len(parameters) < len(aliases):  # Those of TorchScript are plain tensors.
-        parameters = set(map(id, model.parameters()))
     for value, names in aliases.values():
-        part = _part(names[0], value, id(value) in parameters)
+        part = _part(names[0], value)
         feeds_nodes = part == "links" and "nodes" in parts
         if part is None or not (part in parts or feeds_nodes):
             continue
@@ -128,7 +123,7 @@ def _groups(model: nn.Module, parts: set[str]) -> Iterator[tuple[str, list[str],
             guarded = [name.removesuffix(CHECK_BITS) for name in names if name.endswith(CHECK_BITS)]
             if part in parts:
                 yield part, names + guarded, Group(names[0], "weight", stored.numel(), width(stored))
-            if feeds_nodes and id(value) in parameters and not guarded:
+            if feeds_nodes and isinstance(value, nn.Parameter) and not guarded:
                 yield from (("nodes", [name], _node_group(model, name, value)) for name in names)
 
 
@@ -138,11 +133,12 @@ def _node_group(model: nn.Module, name: str, weight: Tensor) -> Group | None:
     return None if nodes is None else Group(name, "node", nodes.count, bits)
 
 
-def _part(name: str, value: object, is_parameter: bool) -> str | None:
+def _part(name: str, value: object) -> str | None:
     if not isinstance(value, Tensor):
         return "links" if name.endswith(("_packed_params", ".param")) else None
     if torch.nn.parameter.is_lazy(value):
         return "biases" if "bias" in name else "links"
+    is_parameter = isinstance(value, nn.Parameter)
     is_weight_code = value.is_quantized or value.dtype == torch.int8
     if value.ndim >= 2 and (is_parameter or is_weight_code):
         return "links"

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def damage(model: nn.Module, schedule: Schedule) -> Iterator["Damage"]:
+def damage(model: nn.Module, schedule: Schedule) -> Iterator[Damage]:
     """Damage a model in place for the length of a `with` block, starting with the failures at time 0.
 
     Permanent faults hold under any optimiser. On the way out the faults are removed and learning is kept.
@@ -90,7 +90,7 @@ class Damage:
         torch.clear_autocast_cache()  # It holds the weights as they were at their first use.
         self._settled = self._fingerprint()
 
-    def audit(self, inputs: Any) -> "pd.DataFrame":
+    def audit(self, inputs: Any) -> pd.DataFrame:
         """Planned against delivered, by tensor, found by running the model once on `inputs`.
 
         Of the failures `in_force`, those `without_effect` left the stored number as it was, and the
@@ -110,7 +110,7 @@ class Damage:
         columns = ["tensor", "planned", "in_force", "without_effect", "unused"]
         return pd.DataFrame(rows, columns=columns).groupby("tensor", sort=False).sum()
 
-    def __enter__(self) -> "Damage":
+    def __enter__(self) -> Damage:
         _watch_optimisers()
         with ExitStack() as undo:
             for earlier in tuple(_IN_FORCE):
@@ -126,7 +126,7 @@ class Damage:
                 undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
             if self._outputs:
                 undo.enter_context(calling.uncompiled())
-            if self._weights and not isinstance(self.model, torch.jit.ScriptModule):
+            if self._weights:
                 undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))
             _IN_FORCE.append(self)
             undo.callback(_IN_FORCE.remove, self)
@@ -140,7 +140,7 @@ class Damage:
         self._undo.close()
         torch.clear_autocast_cache()
 
-    def _give_way_to(self, later: "Damage", undo: ExitStack) -> None:
+    def _give_way_to(self, later: Damage, undo: ExitStack) -> None:
         """Stop taking writes for learning, in the tensors that a `later` block strikes too."""
         struck = set(map(id, later._tensors))
         if shared := [faults for faults in self._weights if id(faults.tensor) in struck]:

@@ -49,7 +49,7 @@ def read_frame(frame: pd.DataFrame) -> tuple[Failures, list[str]]:
     return failures, list(names)
 
 
-def _column(frame: pd.DataFrame, name: str) -> "pd.Series[Any]":
+def _column(frame: pd.DataFrame, name: str) -> pd.Series[Any]:
     if name not in frame:
         raise InputError(f"The schedule needs a column {name!r}. It has: {listing(frame.columns)}.")
     return frame[name]

@@ -18,12 +18,12 @@ class Lasting(ABC):
         self._memory, self._marks, self._struck = memory, marks, 0
 
     @staticmethod
-    def of(memory: Memory, marks: Marks) -> "Lasting":
+    def of(memory: Memory, marks: Marks) -> Lasting:
         """The faster kind for these hits."""
         is_crowded = len(memory.words) <= max(SMALL, len(marks.index) / CROWDED)
         return (_Masked if is_crowded else _Scattered)(memory, marks)
 
-    def up_to(self, struck: int) -> "Lasting":
+    def up_to(self, struck: int) -> Lasting:
         """Take in the hits before `struck`."""
         if struck != self._struck:
             self._take_in(struck)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ _HARMLESS_HIT = _blank_record(
     timescale=("f8", 1),
 )
 FAILURE = _BLANK_FAILURE.dtype
-Failures: TypeAlias = NDArray[np.void]
+type Failures = NDArray[np.void]
 
 
 def blank_failures(count: int) -> Failures:
@@ -57,7 +57,7 @@ class FailureColumns(Columns, blank=_BLANK_FAILURE):
     """Failures, in a fraction of the memory."""
 
 
-AnyFailures: TypeAlias = Failures | FailureColumns
+type AnyFailures = Failures | FailureColumns
 
 
 class Hits(Columns, blank=_HARMLESS_HIT):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from outlast.faults.records import (
 if TYPE_CHECKING:
     import pandas as pd
 
-Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+type Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 _SIGNATURE, _VERSION = "# outlast schedule, format ", "1"
 _SHAPES = "# masks "
@@ -45,10 +45,10 @@ class Schedule:
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, rows: slice | NDArray[Any] | list[int]) -> "Schedule":
+    def __getitem__(self, rows: slice | NDArray[Any] | list[int]) -> Schedule:
         return Schedule(self.failures[rows], self.names, self.shapes)
 
-    def __add__(self, other: "Schedule") -> "Schedule":
+    def __add__(self, other: Schedule) -> Schedule:
         return Schedule.join([self, other])
 
     def __eq__(self, other: object) -> bool:
@@ -58,7 +58,7 @@ class Schedule:
         return f"Schedule of {len(self):,} failures\n{self[:10].to_frame().to_string()}"
 
     @staticmethod
-    def join(schedules: Sequence["Schedule"]) -> "Schedule":
+    def join(schedules: Sequence[Schedule]) -> Schedule:
         """The rows of one schedule after another."""
         every_name = [name for schedule in schedules for name in schedule.names]
         places = {name: place for place, name in enumerate(dict.fromkeys(every_name))}
@@ -92,21 +92,21 @@ class Schedule:
             targets.append(Target(SITES[site], self.names[tensor], hits[span], order[span].copy))
         return targets
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """The columns time, tensor, index, fault, bit, value, timescale and site."""
         from outlast.faults.frames import as_frame
 
         return as_frame(self.failures, self.names)
 
     @staticmethod
-    def from_frame(frame: "pd.DataFrame") -> "Schedule":
+    def from_frame(frame: pd.DataFrame) -> Schedule:
         """Read the columns of `to_frame`. It needs tensor, index, fault and those that the faults use."""
         from outlast.faults.frames import read_frame
 
         return Schedule(*read_frame(frame))
 
     @staticmethod
-    def from_map(failed: Mapping[str, ArrayLike], fault: Fault | str = "dead", seed: int = 0) -> "Schedule":
+    def from_map(failed: Mapping[str, ArrayLike], fault: Fault | str = "dead", seed: int = 0) -> Schedule:
         """A measured fault map: for each state-dict name, a mask in the tensor's shape. All fail at once."""
         fault = as_fault(fault)
         if fault.positions(64) is not None:
@@ -127,7 +127,7 @@ class Schedule:
         Path(path).write_text(f"{_SIGNATURE}{_VERSION}\n{shapes}{table}", "utf-8", newline="")
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Schedule":
+    def load(path: str | os.PathLike[str]) -> Schedule:
         """Read what `save` wrote."""
         import pandas as pd
 

@@ -21,7 +21,7 @@ class Timing(ABC):
     def expected(self, components: int, horizon: float) -> float:
         """About how many fail by the horizon."""
 
-    def resized(self, ratio: float) -> "Timing":
+    def resized(self, ratio: float) -> Timing:
         """The law that gives a model with `ratio` times the components the same rate per component."""
         return self
 

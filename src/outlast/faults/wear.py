@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from outlast.faults.schedule import Grouped, Schedule, Section
 from outlast.faults.subsets import subset
 from outlast.faults.timing import Timing
 
-Seed: TypeAlias = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
+type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
 
 
 @dataclass(frozen=True, init=False)
@@ -86,7 +86,7 @@ class Wear:
         """About how many failures a sample would hold."""
         return self._timing().expected(self.components(model), horizon)
 
-    def at_rate_of(self, reference: nn.Module, model: nn.Module) -> "Wear":
+    def at_rate_of(self, reference: nn.Module, model: nn.Module) -> Wear:
         """The wear that gives `model` the rate per component that this one gives `reference`."""
         ratio = self.components(model) / self.components(reference)
         return self if self.when is None else replace(self, when=self.when.resized(ratio))

@@ -23,7 +23,7 @@ class WeightFaults:
     _take_turns = True  # Hits on one word must strike one after another.
 
     @staticmethod
-    def of(name: str, tensor: Tensor, hits: Hits) -> "WeightFaults":
+    def of(name: str, tensor: Tensor, hits: Hits) -> WeightFaults:
         """The fastest kind for these hits."""
         only_flips = hits.uses("flip") and not any(map(hits.uses, ("gain", "offset", "hold", "decay")))
         return (_Flips if only_flips and tensor.is_cpu else WeightFaults)(name, tensor, hits)

@@ -23,7 +23,7 @@ _ADVICE = "Fill it in, or leave out such rows with --drop-incomplete, or the col
 class Cells:
     """A column's cells, indexed by row number. Without `marks`, text is never a number."""
 
-    def __init__(self, series: "pd.Series[Any]", name: str, path: Path, marks: Marks | None) -> None:
+    def __init__(self, series: pd.Series[Any], name: str, path: Path, marks: Marks | None) -> None:
         self.name = name
         self.kind = series.dtype.kind
         self._is_numeric = self.kind in "iuf"
@@ -84,11 +84,11 @@ class Cells:
         return np.asarray(np.take([*is_gap, True], codes))
 
     @property
-    def row_numbers(self) -> "pd.Index[int]":
+    def row_numbers(self) -> pd.Index[int]:
         """As a spreadsheet shows them."""
         return self._series.index
 
-    def take(self, rows: NDArray[np.bool_]) -> "Cells":
+    def take(self, rows: NDArray[np.bool_]) -> Cells:
         """Some of the cells."""
         return Cells(self._series[rows], self.name, self._path, self._marks)
 
@@ -172,7 +172,9 @@ class Cells:
         if any(GAPS.fullmatch(name) and name.lower() != "none" for name in names.values()):
             return False
         is_no_slip = np.isin(codes, list(names)).sum() >= max(_FEWEST_NAMED, len(codes) / _MOST_TIERS)
-        return is_no_slip and all(unit_of(cell) for place, cell in enumerate(spellings) if place not in names)
+        return bool(
+            is_no_slip and all(unit_of(cell) for place, cell in enumerate(spellings) if place not in names)
+        )
 
     def _texts_from(self, start: int) -> list[str]:
         return [cell if isinstance(cell, str) else "" for cell in self._series.array[start:].tolist()]

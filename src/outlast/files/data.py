@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -19,12 +20,9 @@ from outlast.files.targets import Expected
 from outlast.files.words import plain_key
 from outlast.scores import TASKS
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 def load_data(
-    source: "str | os.PathLike[str] | pd.DataFrame",
+    source: str | os.PathLike[str] | pd.DataFrame,
     target: str | None = None,
     task: str | None = None,
     *,
@@ -52,7 +50,7 @@ def load_data(
 
 
 def load_alike(
-    source: "str | os.PathLike[str] | pd.DataFrame", other: Dataset, model: nn.Module | None
+    source: str | os.PathLike[str] | pd.DataFrame, other: Dataset, model: nn.Module | None
 ) -> Dataset:
     """Read the columns, target and task of `other` from a second source, unless the model knows its own."""
     expected = _expected(other.task, model)
@@ -106,14 +104,12 @@ def _expected(task: str | None, model: nn.Module | None) -> Expected:
     return Expected(task, () if origin is None else hub.classes(origin), True, schema)
 
 
-def _as_table(source: object, model: nn.Module | None) -> "Path | pd.DataFrame | None":
+def _as_table(source: object, model: nn.Module | None) -> Path | pd.DataFrame | None:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         return (
             path if path.suffix.lower() in TABLES and path.is_file() and not _is_text(path, model) else None
         )
-    import pandas as pd
-
     if not isinstance(source, pd.DataFrame):
         raise InputError(
             f"Expected a path, an embedded set's name or a DataFrame; got {type(source).__name__}."

@@ -37,7 +37,7 @@ class Schema:
         setattr(model, _SCHEMA, (columns, self.target, self.classes))
 
     @staticmethod
-    def of(model: nn.Module | None) -> "Schema | None":
+    def of(model: nn.Module | None) -> Schema | None:
         """What is recorded on a model, or on a model inside it."""
         for module in model.modules() if model is not None else ():
             if _SCHEMA in vars(module):
@@ -93,15 +93,15 @@ class Dataset(calling.Loaded):
         """How many outputs a model of this data has."""
         return len(self.classes) or self.pair[1][0].numel()
 
-    def take(self, rows: Tensor | slice) -> "Dataset":
+    def take(self, rows: Tensor | slice) -> Dataset:
         """Some of the rows."""
         return self._each(lambda tensor: tensor[rows])
 
-    def to(self, device: torch.device | str) -> "Dataset":
+    def to(self, device: torch.device | str) -> Dataset:
         """The same data on a device."""
         return self._each(lambda tensor: tensor.to(device))
 
-    def split(self, held_out: float = 0.3, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+    def split(self, held_out: float = 0.3, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Shuffled training rows and held-out rows, with every class in proportion in both.
 
         >>> from outlast.files.data import load_data
@@ -124,6 +124,6 @@ class Dataset(calling.Loaded):
         train, held = (torch.from_numpy(rng.permutation(order[side])) for side in (~is_held, is_held))
         return self.take(train), self.take(held)
 
-    def _each(self, function: Any) -> "Dataset":
+    def _each(self, function: Any) -> Dataset:
         targets = None if self.targets is None else function(self.targets)
         return replace(self, inputs=calling.each(function, self.inputs), targets=targets)

@@ -10,13 +10,12 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 from outlast.errors import InputError
 from outlast.files.numbers import GAPS, Marks, is_number, marked, marks_shown, unit_of
 from outlast.files.words import plain_key, tidy
 
-Rows: TypeAlias = list[list[str]]
+type Rows = list[list[str]]
 
 SAMPLED_ROWS = 200
 _SAMPLED_BYTES = 200_000

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from outlast.files.dataset import Column, Dataset, Schema
 
-Examples: TypeAlias = tuple[NDArray[np.float32], NDArray[np.int64]]
+type Examples = tuple[NDArray[np.float32], NDArray[np.int64]]
 
 CENTRES = np.array(list(itertools.product((-1, 1), repeat=3)), np.float32)
 

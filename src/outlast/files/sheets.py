@@ -230,7 +230,7 @@ def _in_pieces(data: bytes, source: bytes | Path, dialect: Dialect) -> pd.DataFr
     try:
         has_spaces = data.find(b" ", _first_cell(data, dialect)) >= 0
         cells = _parse(source, dialect, has_spaces, dtype=types, na_filter=False)
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         return None
     texts = cells.select_dtypes("category")
     return None if any("" in texts[name].cat.categories for name in texts) else cells

@@ -78,7 +78,7 @@ def read_table(
     return Dataset(inputs, targets, Schema(columns, target, classes), tuple(table.notes))
 
 
-def _read(source: Path | pd.DataFrame, target: str | None) -> "_Table":
+def _read(source: Path | pd.DataFrame, target: str | None) -> _Table:
     table = _Table(read_sheet(source, target))
     if table.columns and (end := totals_row(list(table.columns.values()), table.path)):
         # Read again, since that row's label or gaps can change a column's type.
@@ -87,7 +87,7 @@ def _read(source: Path | pd.DataFrame, target: str | None) -> "_Table":
     return table
 
 
-def _target(table: "_Table", named: str | None, remembered: Schema) -> str | None:
+def _target(table: _Table, named: str | None, remembered: Schema) -> str | None:
     if named is not None:
         return None if named == "none" else table.find(named)
     if remembered.columns:

@@ -20,7 +20,7 @@ class Words:
     merged: tuple[str, ...] = ()  # The names that were also spelled another way.
 
     @staticmethod
-    def of(codes: NDArray[np.intp], spellings: Sequence[str]) -> "Words":
+    def of(codes: NDArray[np.intp], spellings: Sequence[str]) -> Words:
         """Words in alphabetical order, with spellings that differ only in case or spacing made one."""
         alike: dict[str, list[str]] = {}
         for spelling in spellings:

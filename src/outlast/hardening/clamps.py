@@ -1,11 +1,11 @@
 """The hook that holds a layer's activations to their range while the model runs."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor, nn
 
-Bounds: TypeAlias = tuple[float, float]
+type Bounds = tuple[float, float]
 
 
 @dataclass(frozen=True)

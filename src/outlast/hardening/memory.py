@@ -96,8 +96,6 @@ def _fail_in_many_ways(stores: list[Store]) -> bool:
 class _Reading:
     """A module's `method`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls."""
 
-    _method = "forward"  # For pickles that name none.
-
     def __init__(self, module: nn.Module, method: str) -> None:
         self.stores: list[Store] = []
         self._module, self._method, self._replaced = module, method, vars(module).get(method)

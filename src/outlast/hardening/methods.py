@@ -1,7 +1,7 @@
 """Applying methods to a copy of a model, and choosing those worth trying against a wear."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +25,8 @@ from outlast.hardening.scrubbing import Scrub as Scrub  # Importing a method is 
 from outlast.scores import Reading
 from outlast.training.resampled import require_time_to_drift
 
-Methods: TypeAlias = str | Method | Sequence[str | Method]
-Recipe: TypeAlias = tuple[Method, ...]
+type Methods = str | Method | Sequence[str | Method]
+type Recipe = tuple[Method, ...]
 
 _MISLED_WORDS = 0.01  # In a mission.
 
@@ -89,8 +89,6 @@ def mission_for(
     """The arguments, checked against the model."""
     if not isinstance(wear, Wear | Schedule):
         raise InputError(f"`wear` must be a Wear or one chip's Schedule; got {type(wear).__name__}.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise InputError("TorchScript cannot be hardened. Pass the Python module that it was made from.")
     require_between("horizon", horizon, 0)
     require_count("seed", seed, low=0)
     if isinstance(wear, Schedule):

@@ -89,7 +89,7 @@ class Hardening(Result):
         runs = pd.DataFrame({name: each.runs for name, each in self._standings.items()}).rename_axis("run")
         return {"runs": runs} if self.tried is None else {"runs": runs, "tried": self.tried}
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         from outlast.report.style import colour, legend, plot
 
         figure, axes = plot("Before and after hardening", "", self.metric[0].upper() + self.metric[1:])

@@ -26,7 +26,7 @@ class Rows:
     reading: Reading
 
     @classmethod
-    def read(cls, data: Any, model: nn.Module, task: str | None) -> "Rows":
+    def read(cls, data: Any, model: nn.Module, task: str | None) -> Rows:
         """The user's data. The task follows from the targets, where they leave no doubt."""
         inputs, targets = calling.as_data(data, model)
         task = _evident_task(targets) if task is None else task
@@ -41,13 +41,13 @@ class Rows:
     def __len__(self) -> int:
         return calling.count(self.inputs)
 
-    def hold_out(self, one_in: int, most: int, seed: int) -> tuple["Rows", "Rows"]:
+    def hold_out(self, one_in: int, most: int, seed: int) -> tuple[Rows, Rows]:
         """The rows that are kept, and a random few that are held out."""
         order = torch.from_numpy(np.random.default_rng([seed, len(self)]).permutation(len(self)))
         count = min(len(self) // one_in, most)
         return self._take(order[count:]), self._take(order[:count])
 
-    def _take(self, rows: Tensor) -> "Rows":
+    def _take(self, rows: Tensor) -> Rows:
         targets = None if self.targets is None else self.targets[rows]
         return Rows(calling.take(self.inputs, rows), targets, self.reading)
 
@@ -61,7 +61,7 @@ class Roles:
     scored: Rows
 
     @classmethod
-    def apart(cls, data: Rows, test: Rows | None, chooses: bool, seed: int) -> "Roles":
+    def apart(cls, data: Rows, test: Rows | None, chooses: bool, seed: int) -> Roles:
         """With no row in common."""
         has_test_rows_to_spare = test is not None and len(test) >= _TEST_ROWS_TO_SHARE
         if test is None:
@@ -76,7 +76,7 @@ class Roles:
         return cls(data, choosing, test)
 
     @classmethod
-    def shared(cls, data: Rows, chooses: bool, seed: int) -> "Roles":
+    def shared(cls, data: Rows, chooses: bool, seed: int) -> Roles:
         """For methods that read no rows, from which none need be kept."""
         _, scored = data.hold_out(1, _MOST_SCORED, seed)
         return cls(data, scored.hold_out(1, _MOST_FOR_CHOOSING, seed)[1] if chooses else None, scored)

@@ -68,7 +68,7 @@ class Exam:
     healthy: Tensor
 
     @classmethod
-    def of(cls, model: nn.Module, rows: Rows) -> "Exam":
+    def of(cls, model: nn.Module, rows: Rows) -> Exam:
         """An exam for this model and its hardened copies."""
         with calling.in_mode(model, training=False):
             inputs = fastest_layout(model, rows.inputs)(rows.inputs)
@@ -76,7 +76,7 @@ class Exam:
         exam.mark(exam.healthy)  # Refuses targets that do not fit.
         return exam
 
-    def balanced(self) -> "Exam":
+    def balanced(self) -> Exam:
         """The same exam, with all classes weighing alike."""
         return Exam(replace(self.rows, reading=replace(self.rows.reading, balanced=True)), self.healthy)
 

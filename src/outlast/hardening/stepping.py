@@ -10,11 +10,11 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 if TYPE_CHECKING:
     from outlast.hardening.stores import Store
 
-_STORES: WeakSet["Store"] = WeakSet()
+_STORES: WeakSet[Store] = WeakSet()
 _OPTIMISERS: WeakSet[Optimizer] = WeakSet()
 
 
-def follow(store: "Store") -> None:
+def follow(store: Store) -> None:
     """Look after a store in the steps of every optimiser, for as long as it lives."""
     _watch_optimisers()
     _STORES.add(store)
@@ -25,7 +25,7 @@ def _watch_optimisers() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _stepped_by(optimiser: Optimizer) -> list["Store"]:
+def _stepped_by(optimiser: Optimizer) -> list[Store]:
     stepped = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
     # Not `store.words`: a model that has since lost the parameter must not upset other models' optimisers.
     firsts = ((store, *store.places[0]) for store in list(_STORES))
@@ -47,7 +47,7 @@ def _before_step(optimiser: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
     return args[:1], {**kwargs, "closure": lambda: _in_mid_step(closure, stores)}
 
 
-def _in_mid_step(closure: Callable[[], Any], stores: list["Store"]) -> Any:
+def _in_mid_step(closure: Callable[[], Any], stores: list[Store]) -> Any:
     for store in stores:
         store.seal()
     loss = closure()

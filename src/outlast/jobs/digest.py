@@ -91,9 +91,6 @@ def _parts(value: Any) -> Any:
             return _tensor_parts(value)
         case np.ndarray():  # The padding between the fields of a record holds anything.
             return [(name, value[name]) for name in value.dtype.names or ()] or value.tolist()
-        case torch.jit.ScriptModule() | torch.jit.ScriptFunction():
-            compiled: Any = getattr(value, "_c", value)
-            return compiled.save_to_buffer()
         case torch.fx.Graph():  # Its nodes hold examples of tensors that have no values.
             return str(value), [node.target for node in value.nodes]
         case nn.Module():
@@ -114,7 +111,7 @@ def _parts(value: Any) -> Any:
 def _pickled_parts(value: Any) -> Any:
     try:
         reduced = value.__reduce_ex__(4)
-    except (TypeError, ValueError, RuntimeError, pickle.PickleError):
+    except TypeError, ValueError, RuntimeError, pickle.PickleError:
         # A library's lock or open file decides no result.
         return type(value), None if _release(type(value).__module__) else getattr(value, "__dict__", None)
     if isinstance(reduced, str):  # Only a name, as for a function behind a cache.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from loky import cpu_count
 
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
 
     from outlast.jobs.remote import Remote
 
-Shared = TypeVar("Shared")
-State = TypeVar("State")
-Task = TypeVar("Task")
-
 
 @dataclass(frozen=True)
 class Jobs:
@@ -42,7 +38,7 @@ class Jobs:
     workers: int | None = None
     progress: bool = False
     folder: str | os.PathLike[str] | None = None
-    scheduler: "str | Client | None" = None
+    scheduler: "str | Client | None" = None  # noqa: UP037  `inspect.signature` would look Client up.
 
     def __post_init__(self) -> None:
         if self.workers is not None:
@@ -53,7 +49,7 @@ class Jobs:
             raise InputError("A scheduler needs Dask: install Outlast with its `dask` extra.")
 
     @contextmanager
-    def start(
+    def start[Shared, State](
         self,
         prepare: Callable[[Shared], State],
         shared: Shared,
@@ -61,7 +57,7 @@ class Jobs:
         worker_bytes: int = 0,
         *,
         copy: bool = True,
-    ) -> Iterator["Pool[State]"]:
+    ) -> Iterator[Pool[State]]:
         """Workers that each hold `prepare(shared)`, made from their own copy of every model in `shared`.
 
         `shared` and `settings` are everything that decides the results. Each worker needs `worker_bytes`.
@@ -74,7 +70,7 @@ class Jobs:
             yield Pool(self, Worker(prepare, shared, copy), worker_bytes, store, cleanup)
 
 
-class Pool(Generic[State]):
+class Pool[State]:
     """Workers with their state in place. Nothing starts until a task needs it."""
 
     def __init__(
@@ -91,7 +87,9 @@ class Pool(Generic[State]):
         """This process's own state."""
         return self._worker.state
 
-    def map(self, work: Callable[[State, Task], Arrays], tasks: Sequence[Task], label: str) -> list[Arrays]:
+    def map[Task](
+        self, work: Callable[[State, Task], Arrays], tasks: Sequence[Task], label: str
+    ) -> list[Arrays]:
         """`work(state, task)` for every task, in order. Each result depends on its task alone."""
         kept = enumerate(self._store.get((work, task)) for task in tasks) if self._store else ()
         results = {place: result for place, result in kept if result is not None}
@@ -109,7 +107,7 @@ class Pool(Generic[State]):
         return [results[place] for place in range(len(tasks))]
 
     @cached_property
-    def _runner(self) -> "Local | Remote":
+    def _runner(self) -> Local | Remote:
         if self._jobs.scheduler is None:
             return Local(self._worker, self._processes(), self._cleanup)
         from outlast.jobs.remote import Remote

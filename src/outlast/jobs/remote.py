@@ -23,7 +23,7 @@ _ONE_AT_A_TIME = threading.Lock()
 class Remote:
     """Runs tasks through a Dask client, or the scheduler at an address."""
 
-    def __init__(self, worker: Worker[Any], scheduler: "str | Client", cleanup: ExitStack) -> None:
+    def __init__(self, worker: Worker[Any], scheduler: str | Client, cleanup: ExitStack) -> None:
         self._client: Any = scheduler
         if isinstance(scheduler, str):
             try:

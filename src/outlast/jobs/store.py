@@ -3,7 +3,7 @@
 import hashlib
 import io
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from outlast.jobs.atomic import write_atomically
 from outlast.jobs.digest import digest, own_source
 
-Arrays: TypeAlias = dict[str, NDArray[Any]]
+type Arrays = dict[str, NDArray[Any]]
 
 VERSION = 2
 _CHECKSUM_BYTES = 32  # They follow the archive, whose own checksums leave out its names and directory.

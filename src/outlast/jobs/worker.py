@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +16,12 @@ from outlast.copying import copied
 from outlast.jobs.digest import digest
 from outlast.jobs.store import Arrays
 
-State = TypeVar("State")
-Work: TypeAlias = Callable[[Any, Any], Arrays]
+type Work = Callable[[Any, Any], Arrays]
 # Results as they come, each with its task's place.
-Finished: TypeAlias = Generator[tuple[int, Arrays], None, None]
+type Finished = Generator[tuple[int, Arrays]]
 
 
-class Worker(Generic[State]):
+class Worker[State]:
     """A private state, made on first use, and the tasks that run on it."""
 
     def __init__(self, prepare: Callable[[Any], State], shared: object, copy: bool) -> None:

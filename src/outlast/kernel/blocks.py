@@ -59,7 +59,7 @@ class Blocks:
         self.pending: list[NDArray[np.void]] = [_NO_STRIKES] * blocks
         self.fresh: Fresh | None = None
 
-    def copy(self) -> "Blocks":
+    def copy(self) -> Blocks:
         """A twin that shares nothing that changes."""
         twin = copy.copy(self)
         twin.state, twin.records = _aligned(self.state.shape, self.state), self.records.copy()

@@ -30,7 +30,7 @@ class Lanes(types.Type):
         self.runs, self.span, self.width = runs, span, runs * span
         super().__init__(f"Lanes{runs}x{span}")
 
-    def unify(self, context: Any, other: Any) -> "Lanes | None":
+    def unify(self, context: Any, other: Any) -> Lanes | None:
         return self if isinstance(other, types.Number) else None
 
     def floats(self) -> Any:

@@ -56,7 +56,7 @@ class Networks:
     @classmethod
     def random(
         cls, model: nn.Module, runs: int, *, spread: float = 0.5, seed: Any = 0, **settings: str
-    ) -> "Networks":
+    ) -> Networks:
         """Runs in the shape of `model`, with every weight and bias drawn uniformly from ±`spread`."""
         require_count("runs", runs)
         require_positive("spread", spread)
@@ -65,7 +65,7 @@ class Networks:
         networks._blocks.load(networks._cells, weights)
         return networks
 
-    def copy(self) -> "Networks":
+    def copy(self) -> Networks:
         """An independent twin, to take down another road."""
         twin = copy.copy(self)
         twin._blocks = self._blocks.copy()

@@ -56,7 +56,7 @@ class Dense:
     tensors: dict[str, Tensor]
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Dense":
+    def of(cls, model: nn.Module) -> Dense:
         """Read an nn.Sequential, or a module that holds several alike, such as an nn.ModuleList."""
         shapes: list[Shape] = []
         tensors: dict[str, Tensor] = {}

@@ -111,12 +111,12 @@ class Lives:
         """The chance of still working at the horizon."""
         return bounded_mean(self.censored)
 
-    def survives_less(self, other: "Lives") -> bool:
+    def survives_less(self, other: Lives) -> bool:
         """Whether fewer runs survive: beyond chance, unless the other's median is only a bound."""
         if other.outlived_horizon:
             return self.survivors < other.survivors
         return difference(other.survival, self.survival).low > 0
 
-    def ratio_to(self, other: "Lives") -> Estimate:
+    def ratio_to(self, other: Lives) -> Estimate:
         """This strategy's life over another's."""
         return ratio_of_medians(self.shares, self.censored, other.shares, other.censored)

@@ -101,7 +101,7 @@ class Lifetime(Result):
             "scores": pd.concat(scores).set_index("strategy"),
         }
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         from outlast.life import plots
 
         lives = list(self.strategies.values())

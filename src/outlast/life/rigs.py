@@ -112,7 +112,7 @@ class PlainRig(Rig):
         cluster = design.cluster()
         return cluster, [
             replace(target, name=f"members.{place}.{target.name}")
-            for place, own in enumerate(map(locate, cluster.members, schedules[0]))
+            for place, own in enumerate(map(locate, cluster.members, schedules[0], strict=True))
             for target in own
         ]
 
@@ -145,7 +145,7 @@ class FleetRig(PlainRig):
 
     def _build(self, design: Design, schedules: list[list[Schedule]]) -> tuple[Cluster, list[Target]]:
         fleet = Fleet(design.members, design.strategy.judge, len(schedules))
-        return fleet, fleet.gather([list(map(locate, design.members, run)) for run in schedules])
+        return fleet, fleet.gather([list(map(locate, design.members, run, strict=True)) for run in schedules])
 
     def _for_all_runs(self, inputs: Inputs) -> Inputs:
         return calling.each(lambda tensor: tensor[:, None], inputs)

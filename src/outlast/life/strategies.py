@@ -47,7 +47,7 @@ class Strategy:
             )
 
     @staticmethod
-    def named(spec: str, /, **changes: Any) -> "Strategy":
+    def named(spec: str, /, **changes: Any) -> Strategy:
         """Read a name such as "tmr", "heal-3" (three members) or "secded+scrub+vote" (hardened first)."""
         parts = [part.strip().lower() for part in spec.split("+")]
         hardening = tuple(part for part in parts if part in (*METHODS, SUITABLE_HARDENING))

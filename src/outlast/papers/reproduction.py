@@ -94,6 +94,6 @@ def with_margin(samples: ArrayLike, decimals: int = 1) -> str:
     return f"{mean.value:.{decimals}f} ± {mean.high - mean.value:.{decimals}f}"
 
 
-def exceeds(samples: "pd.Series[float]", others: "pd.Series[float] | float") -> bool:
+def exceeds(samples: pd.Series[float], others: pd.Series[float] | float) -> bool:
     """Whether the 95% interval of the difference, run by run, lies above zero."""
     return mean_of(samples - others).low > 0

@@ -55,7 +55,7 @@ class Result(ABC):
         """The data behind the summary and the figures, by file stem."""
 
     @abstractmethod
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         """The plots, by file stem."""
 
     @abstractmethod
@@ -124,7 +124,7 @@ def require_free(folder: Path, digest: str, names: Sequence[str] = ()) -> None:
     if (folder / _RECORD).exists():
         try:
             is_same = json.loads((folder / _RECORD).read_bytes())["digest"] == digest
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             is_same = False
         if not is_same:
             raise InputError(

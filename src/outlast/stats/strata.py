@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from outlast.errors import require_between, require_count, require_positive
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import Floats, Sums
 
-Integers: TypeAlias = NDArray[np.int64]
+type Integers = NDArray[np.int64]
 
 # How each round is split. The part that follows size alone caps the weight of a draw, and with it what a
 # stratum without events may hide. The even part gives small strata intervals of their own.

@@ -36,7 +36,7 @@ def _is_indifferent(model: nn.Module, inputs: Inputs) -> bool:
 
     try:
         usual, other = answer(Tensor.contiguous), answer(_channels_last)
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         return False
     return bool((other - usual).abs().max() <= 1e-3 * usual.abs().max())
 

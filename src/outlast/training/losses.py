@@ -1,7 +1,6 @@
 """Losses, and checking that targets suit one. Classes lie along the last axis of a model's outputs."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch.nn import functional as F
 from outlast.answers import UNLABELLED, without_ones
 from outlast.errors import InputError
 
-Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 def as_outputs(targets: Tensor, shape: torch.Size) -> Tensor:

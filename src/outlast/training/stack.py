@@ -46,7 +46,9 @@ class Stack:
             return [part.view(len(networks), len(own[0]), -1) for part, own in zip(parts, alike, strict=True)]
 
         values, slopes = by_tensor(self.weights), by_tensor(self.gradient)
-        self._layers = list(map(_Layer, values[::2], values[1::2], slopes[::2], slopes[1::2], activations))
+        self._layers = list(
+            map(_Layer, values[::2], values[1::2], slopes[::2], slopes[1::2], activations, strict=True)
+        )
 
     @contextmanager
     def lent(self) -> Iterator[None]:

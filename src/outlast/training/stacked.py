@@ -37,7 +37,7 @@ def _train_group(replicas: list[Replica], course: Course, rule: Adam | Backprop)
     inputs, units, activations = zip(*shape, strict=True)
     if others or any(each.slope < 0 for each in activations):
         raise UnsuitableError("Stacked networks must have the same activations, and rising ones.")
-    if max(map(mul, inputs, units)) * course.batch_size > 4 * LARGE_PRODUCT:
+    if max(map(mul, inputs, units, strict=True)) * course.batch_size > 4 * LARGE_PRODUCT:
         raise UnsuitableError("Autograd has faster products for layers this large.")
     table = Table.of(replicas, course, inputs[0], units[-1])
     stack = Stack(networks, activations)

@@ -47,7 +47,7 @@ class Table(NamedTuple):
     loss: str
 
     @classmethod
-    def of(cls, replicas: list[Replica], course: Course, inputs: int, units: int) -> "Table":
+    def of(cls, replicas: list[Replica], course: Course, inputs: int, units: int) -> Table:
         """The table for networks with this many inputs and output units."""
         if callable(course.rule.loss):
             raise UnsuitableError("Only named losses have a known gradient.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from outlast.training.rules import Adam, Rule
 from outlast.training.snapshot import undone_on_error
 from outlast.training.stacked import train_stacked
 
-Failing: TypeAlias = Wear | Schedule | Resampled | Sequence[Schedule] | None
+type Failing = Wear | Schedule | Resampled | Sequence[Schedule] | None
 
 _ADAM = Adam()
 _NO_FAILURES = Schedule(blank_failures(0), ())
@@ -96,7 +96,7 @@ def _replicas(models: list[nn.Module], data: Any, wear: Failing, course: Course,
         raise InputError("The model has lazy layers with no weights yet. Call it once before training.")
     if isinstance(data, list) and all(isinstance(pair, tuple | torch.utils.data.DataLoader) for pair in data):
         _require_one_each("data sets", data, models)
-        examples = list(map(calling.as_examples, data, models))
+        examples = list(map(calling.as_examples, data, models, strict=True))
     else:
         examples = [calling.as_examples(data, models[0])] * len(models)
     wears = wear if isinstance(wear, list | tuple) else [wear] * len(models)

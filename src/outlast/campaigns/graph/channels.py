@@ -32,11 +32,11 @@ class Channel:
     count: int
 
     @classmethod
-    def of(cls, grid: Tensor, rows: Tensor, index: Tensor) -> "Channel":
+    def of(cls, grid: Tensor, rows: Tensor, index: Tensor) -> Channel:
         """Channel `index[k]` of row `rows[k]` of a grid from `Clean.grid`."""
         return cls(grid[rows, :, index], index, grid.shape[2])
 
-    def take(self, rows: Tensor | slice) -> "Channel":
+    def take(self, rows: Tensor | slice) -> Channel:
         """Some of its rows."""
         return Channel(self.values[rows], self.index[rows], self.count)
 

@@ -16,7 +16,7 @@ class Edits:
     index: Tensor
     values: Tensor
 
-    def seen_in(self, view: Tensor, tensor: Tensor) -> "Edits | None":
+    def seen_in(self, view: Tensor, tensor: Tensor) -> Edits | None:
         """These edits to `tensor`, as another view of its memory shows them, unless that repeats elements."""
         if view.element_size() != tensor.element_size():
             return None

@@ -38,7 +38,7 @@ class Front:
     def __len__(self) -> int:
         return self.ids.shape[0]
 
-    def take(self, chosen: Tensor | slice) -> "Front":
+    def take(self, chosen: Tensor | slice) -> Front:
         """Some of its pairs."""
         faulty = {
             value: held.take(chosen) if isinstance(held, Channel) else value.layout.take(held, chosen)
@@ -46,7 +46,7 @@ class Front:
         }
         return replace(self, ids=self.ids[chosen], rows=self.rows[chosen], faulty=faulty)
 
-    def where(self, chosen: Tensor) -> "Front":
+    def where(self, chosen: Tensor) -> Front:
         """The pairs for which `chosen` is true."""
         return self.take(chosen.nonzero()[:, 0])
 

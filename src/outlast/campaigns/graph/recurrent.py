@@ -51,7 +51,7 @@ class RecurrentMatrix:
     kind: int
 
     @classmethod
-    def of(cls, step: Step, weight: Value) -> "RecurrentMatrix | None":
+    def of(cls, step: Step, weight: Value) -> RecurrentMatrix | None:
         """The matrix, if this step is one layer of the usual sort and uses it once."""
         if step.op not in _CELLS:
             return None

@@ -56,7 +56,7 @@ LEADING = Rows(0)
 class Value:
     """A tensor that the model is given, holds or computes. It is never written to once made."""
 
-    step: "Step | None" = None
+    step: Step | None = None
     constant: Tensor | None = None  # The tensor itself, if it is the same for every batch.
     rows: Rows | None = None
     shape: torch.Size = field(default_factory=torch.Size)  # Of one row, as `rows.first` shows it.
@@ -85,7 +85,7 @@ class Value:
         assert self.constant is not None
         return self.constant
 
-    def read_from(self, known: "dict[Value, Tensor]") -> Tensor:
+    def read_from(self, known: dict[Value, Tensor]) -> Tensor:
         """Its tensor among the `known` ones, or else its constant."""
         tensor = known.get(self)
         return self.tensor if tensor is None else tensor

@@ -58,7 +58,7 @@ class GhoshTanaka(Reproduction):
             "wall_clock": analysis.wall_clock(),
         }
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         from outlast.papers.ghosh_tanaka import plots
 
         studies = self.studies()

@@ -65,7 +65,7 @@ class LincolnSkrzypek(Reproduction):
             "drift_model": drift.drift_model(runs["drift"]),
         }
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         from outlast.papers.lincoln_skrzypek import plots
 
         studies = self.studies()
