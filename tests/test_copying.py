@@ -1,3 +1,5 @@
+import pickle
+import queue
 import threading
 
 import pytest
@@ -6,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import outlast
-from outlast.copying import copied
+from outlast.copying import copied, pickled
 
 
 def wrapped(model):
@@ -55,9 +57,42 @@ def test_such_a_model_does_not_live_for_ever(alter):
 
 def test_a_model_that_cannot_be_copied_is_refused():
     model = nn.Linear(2, 2)
-    model.lock = threading.Lock()
+    model.steps = (step for step in range(3))
     with pytest.raises(outlast.InputError, match="Cannot copy the model"):
         copied(model)
+
+
+@pytest.mark.parametrize("copy", [copied, lambda model: pickle.loads(pickled(model))])
+@pytest.mark.parametrize("alter", [wrapped, lambda model: None])
+def test_a_copy_has_locks_of_its_own(copy, alter):
+    model, x = nn.Linear(2, 2), torch.randn(3, 2)
+    model.lock, model.helpers = threading.Lock(), {"lock": threading.RLock(), "queue": queue.Queue()}
+    alter(model)
+    with model.lock:
+        twin = copy(model)
+        assert not twin.lock.locked()
+    twin.helpers["queue"].put(1)
+    assert (twin.helpers["queue"].get(), model.helpers["queue"].empty()) == (1, True)
+    assert torch.equal(twin(x), model(x))
+
+
+def test_a_lock_changes_no_assessment():
+    model, x, jobs = nn.Linear(4, 3), torch.randn(8, 4), outlast.Jobs(1)
+    wanted = outlast.assess(model, x, budget=50, jobs=jobs).summary()
+    model.lock = threading.Lock()
+    assert outlast.assess(model, x, budget=50, jobs=jobs).summary().equals(wanted)
+
+
+def test_a_closure_is_found_wherever_the_model_keeps_it():
+    model = nn.Linear(2, 2)
+    model.steps = {"first": [lambda: model.weight]}
+    twin = copied(model)
+    assert twin.steps["first"][0]() is twin.weight
+
+
+def test_copies_with_one_memo_share_what_the_originals_share():
+    model, memo = nn.Sequential(nn.Linear(2, 2)), {}
+    assert copied(model, memo)[0] is copied(model[0], memo) is not model[0]
 
 
 def test_an_exported_model_has_the_life_of_its_source():
