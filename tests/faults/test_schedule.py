@@ -1,3 +1,6 @@
+import csv
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -34,12 +37,50 @@ def test_format_1_opens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("first", "message"), [("# outlast schedule, format 2", "format 2"), ("a,b", "not a saved")]
+    ("first", "message"), [("# outlast schedule, format 3", "format 3"), ("a,b", "not a saved")]
 )
 def test_other_files_are_refused(tmp_path, first, message):
     (tmp_path / "other.csv").write_text(f"{first}\n")
     with pytest.raises(InputError, match=message):
         Schedule.load(tmp_path / "other.csv")
+
+
+@pytest.fixture
+def saved_map(tmp_path):
+    Schedule.from_map({"weight": np.eye(2, 3), "bias": [0, 1]}).save(tmp_path / "map.csv")
+    return tmp_path / "map.csv"
+
+
+def test_a_schedule_with_any_bit_flipped_or_its_end_lost_is_refused_or_unchanged(saved_map):
+    content, wanted, loaded = saved_map.read_bytes(), Schedule.load(saved_map), []
+    for place, byte in enumerate(content):
+        for damaged in content[:place], content[:place] + bytes([byte ^ 1]) + content[place + 1 :]:
+            saved_map.write_bytes(damaged)
+            with suppress(InputError):
+                loaded.append(Schedule.load(saved_map))
+    assert all(each == wanted for each in loaded)
+
+
+def test_a_schedule_edited_in_a_spreadsheet_loads_once_its_checksum_is_deleted(saved_map):
+    def export(rows):
+        with saved_map.open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file).writerows(row + [""] * (8 - len(row)) for row in rows)
+
+    rows = list(csv.reader(saved_map.read_text().splitlines()))
+    rows[-1][2] = "0"
+    export(rows)
+    with pytest.raises(InputError, match="delete its second line"):
+        Schedule.load(saved_map)
+    export(rows[:1] + rows[2:])
+    schedule = Schedule.load(saved_map)
+    assert schedule.to_frame()["index"].tolist() == [0, 4, 0]
+    assert schedule.shapes == (("weight", (2, 3)), ("bias", (2,)))
+
+
+def test_other_line_endings_are_no_damage(saved_map):
+    wanted = Schedule.load(saved_map)
+    saved_map.write_bytes(saved_map.read_bytes().replace(b"\n", b"\r\n"))
+    assert Schedule.load(saved_map) == wanted
 
 
 def test_a_table_may_be_typed_loosely():

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from outlast import BitFlip, Exactly, InputError, Wear
 from outlast.calling import main_output, seeded
+from outlast.checksums import write_checked
 from outlast.cluster.cluster import Cluster
 from outlast.files.data import load_data
 from outlast.files.dataset import Column, Dataset, Schema
@@ -152,7 +153,7 @@ def test_names_travel_with_the_model_and_weights_keep_theirs(path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "format version 2"),
+        ('"version": 2', '"version": 3', "format version 3"),
         ("torch.nn.modules.linear", "this", "no module of PyTorch or Outlast"),
         ("torch.nn.modules.linear", "outlast.absent", "damaged"),
         ('"Linear"', '"Parameter"', "no module of PyTorch or Outlast"),
@@ -165,7 +166,7 @@ def test_an_edited_file_is_refused_and_imports_nothing(path, old, new, cause):
     with safe_open(path, "pt") as file:
         header = file.metadata()["outlast"]
     assert json.loads(header.replace(old, new)) != json.loads(header)
-    save_file(load_file(path), path.with_name("edited"), {"outlast": header.replace(old, new)})
+    write_checked(path.with_name("edited"), load_file(path), {"outlast": header.replace(old, new)})
     with pytest.raises(InputError, match=cause):
         load(path.with_name("edited"))
     assert "this" not in sys.modules

@@ -1,11 +1,14 @@
 import csv
+import hashlib
 import json
+from pathlib import Path
 
 import matplotlib as mpl
 import pytest
 from report.sample import NAMES, Sample
 
 from outlast import InputError
+from outlast.report.result import load_result
 from outlast.report.style import as_png, plots
 
 
@@ -25,6 +28,25 @@ def test_the_json_is_strict_and_versioned(folder):
     record = json.loads((folder / "result.json").read_text(), parse_constant=pytest.fail)
     assert record["life"] == {"value": 1, "low": None, "high": None}
     assert (record["format_version"], record["settings"]["match"]) == (1, NAMES)
+
+
+def test_the_checksum_is_the_one_that_the_docs_give(folder):
+    record = json.loads((folder / "result.json").read_text())
+    assert load_result(folder) == record
+    stated = record.pop("checksum")
+    assert stated == hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+@pytest.mark.parametrize(("old", "new"), [('"value": 1', '"value": 3'), ("}", "")])
+def test_a_damaged_result_is_refused(folder, tmp_path, old, new):
+    (tmp_path / "result.json").write_text((folder / "result.json").read_text().replace(old, new))
+    with pytest.raises(InputError, match="is damaged"):
+        load_result(tmp_path)
+
+
+def test_a_result_from_before_checksums_opens():
+    path = Path(__file__).parents[1] / "stored" / "format-1" / "result.json"
+    assert load_result(path) == json.loads(path.read_bytes())
 
 
 def test_a_spreadsheet_sees_no_formula_and_numbers_stay_numbers(folder):

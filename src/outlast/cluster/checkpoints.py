@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from outlast.checksums import read_checked, require_format, write_checked
 from outlast.errors import InputError
-from outlast.jobs.atomic import replacing
 
-_FORMAT, _VERSION = "outlast healer", "1"
+_FORMAT, _VERSION = "outlast healer", 2
 
 
 def write(path: Path, state: dict[str, Any]) -> None:
@@ -25,30 +23,22 @@ def write(path: Path, state: dict[str, Any]) -> None:
         return {"$tensor": key}
 
     structure = json.dumps(state, default=set_aside)
-    with replacing(path) as scratch:
-        save_file(tensors, scratch, {"format": _FORMAT, "version": _VERSION, "state": structure})
+    write_checked(path, tensors, {"format": _FORMAT, "version": str(_VERSION), "state": structure})
 
 
 def read(path: Path, device: torch.device) -> dict[str, Any]:
-    """What `write` saved, with its tensors on `device`."""
-    try:
-        with safe_open(path, "pt", str(device)) as file:
-            header = file.metadata() or {}
-            if header.get("format") != _FORMAT:
-                raise InputError(f"{path} is not a saved healer.")
-            if header["version"] != _VERSION:
-                raise InputError(f"{path} has format {header['version']}; this Outlast reads {_VERSION}.")
+    """What `write` saved, in this format or an earlier one, with its tensors on `device`."""
+    tensors, header = read_checked(path)
+    if header.get("format") != _FORMAT:
+        raise InputError(f"{path} is not a saved healer.")
+    require_format(path, header, header.get("version"), _VERSION)
 
-            def revive(entry: dict[str, Any]) -> Any:
-                if "$tensor" in entry:
-                    return file.get_tensor(entry["$tensor"]).clone()
-                return {
-                    key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()
-                }
+    def revive(entry: dict[str, Any]) -> Any:
+        if "$tensor" in entry:
+            return tensors[entry["$tensor"]].to(device)
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
 
-            return dict(json.loads(header["state"], object_hook=revive))
-    except SafetensorError as error:
-        raise InputError(f"{path} is not a saved healer, or is cut short: {error}") from error
+    return dict(json.loads(header["state"], object_hook=revive))
 
 
 def tensors_in(state: object) -> Iterator[Tensor]:

@@ -1,6 +1,5 @@
 """A table of failures that can be read, saved and replayed."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -28,9 +27,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 type Shapes = tuple[tuple[str, tuple[int, ...]], ...]
-
-_SIGNATURE, _VERSION = "# outlast schedule, format ", "1"
-_SHAPES = "# masks "
 
 
 class Schedule:
@@ -121,26 +117,27 @@ class Schedule:
         return Grouped(columns, sections, None, tuple((name, mask.shape) for name, mask in masks.items()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a CSV file whose first line gives the format's version."""
-        shapes = f"{_SHAPES}{json.dumps(self.shapes)}\n" if self.shapes else ""
-        table = self.to_frame().to_csv(index=False)
-        Path(path).write_text(f"{_SIGNATURE}{_VERSION}\n{shapes}{table}", "utf-8", newline="")
+        """Write a CSV file whose first lines give the format's version and a checksum.
+
+        Args:
+            path: The file, which is replaced whole or not at all.
+        """
+        from outlast.faults.schedule_file import write_schedule
+
+        write_schedule(Path(path), self.to_frame(), self.shapes)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Schedule:
-        """Read what `save` wrote."""
-        import pandas as pd
+        """Read what `save` wrote.
 
-        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-            first, second = file.readline().strip(), file.readline()
-        if not first.startswith(_SIGNATURE):
-            raise InputError(f"{path} is not a saved schedule. Read other tables with Schedule.from_frame.")
-        if (version := first.removeprefix(_SIGNATURE)) != _VERSION:
-            raise InputError(f"{path} has format {version}; this Outlast reads {_VERSION}. Upgrade it.")
-        masks = json.loads(second.removeprefix(_SHAPES)) if second.startswith(_SHAPES) else []
-        table = pd.read_csv(path, skiprows=2 if masks else 1, dtype=str, keep_default_na=False)
+        Args:
+            path: The file. If you edit it, delete its `# checksum` line.
+        """
+        from outlast.faults.schedule_file import read_schedule
+
+        table, shapes = read_schedule(Path(path))
         schedule = Schedule.from_frame(table)
-        schedule.shapes = tuple((name, tuple(shape)) for name, shape in masks)
+        schedule.shapes = shapes
         return schedule
 
 

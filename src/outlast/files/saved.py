@@ -6,21 +6,26 @@ import os
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 from torch import nn
 
+from outlast.checksums import read_checked, require_format, write_checked
 from outlast.errors import InputError
 from outlast.files.architecture import Reader, Writer
 from outlast.files.dataset import Dataset, Schema
 from outlast.hardening.description import attach, describe
-from outlast.jobs.atomic import replacing
 
 FILE_NAME = "model.safetensors"
-VERSION = 1
+VERSION = 2
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = None) -> None:
-    """Write a model, a hardened one or a cluster. With `data`, its column and class names go along."""
+    """Write a model, a hardened one or a cluster, with a checksum.
+
+    Args:
+        model: What to save.
+        path: The safetensors file, which is replaced whole or not at all.
+        data: Data whose column and class names go along.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module to save; got {type(model).__name__}.")
     if data is not None:
@@ -28,11 +33,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = 
         _names(model, data).attach(model)
     writer = Writer(model)
     header = json.dumps({"version": VERSION, "model": writer.describe(), "protections": describe(model)})
-    with replacing(Path(path)) as scratch:
-        try:
-            save_file(writer.tensors, scratch, {"outlast": header})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+    write_checked(Path(path), writer.tensors, {"outlast": header})
 
 
 def _names(model: nn.Module, data: Dataset) -> Schema:
@@ -45,7 +46,10 @@ def _names(model: nn.Module, data: Dataset) -> Schema:
 def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Module:
     """Read what `save` wrote, onto the CPU. Nothing is unpickled, and no code comes from the file.
 
-    A model with classes of your own needs `like`: any model built from the same code, which is left as it is.
+    Args:
+        path: The file, or the folder that holds `model.safetensors`. A damaged file is refused.
+        like: For a model with classes or hooks of your own, any model built from the same code. It is left
+            as it is.
 
     >>> import tempfile, torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU())
@@ -55,16 +59,14 @@ def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Modu
     True
     """
     path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
-    if not is_saved(path):
-        raise InputError(
-            f"{path} is not a model that Outlast saved." if path.exists() else f"There is no file {path}."
-        )
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    tensors, metadata = read_checked(path)
+    if "outlast" not in metadata:
+        raise InputError(f"{path} is not a model that Outlast saved.")
     try:
-        header = json.loads(_metadata(path)["outlast"])
-        if header["version"] != VERSION:
-            raise InputError(f"{path} has format version {header['version']}; this Outlast reads {VERSION}.")
-        # Cloned, since the tensors of a mapped file change if the file does.
-        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        header = json.loads(metadata["outlast"])
+        require_format(path, metadata, header["version"], VERSION)
         model = Reader(tensors, like).build(header["model"])
         stored = model.state_dict()
         attach(model, header["protections"])
@@ -77,13 +79,11 @@ def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Modu
 
 
 def is_saved(path: Path) -> bool:
-    """Whether `save` wrote this file."""
-    try:
-        return path.is_file() and "outlast" in _metadata(path)
-    except SafetensorError:
+    """Whether this file is for `load`: `save` wrote it, or it is too damaged to tell, which `load` says."""
+    if not path.is_file():
         return False
-
-
-def _metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
-        return dict(file.metadata() or {})
+    try:
+        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
+            return "outlast" in (file.metadata() or {})
+    except SafetensorError:
+        return path.suffix.lower() == ".safetensors"

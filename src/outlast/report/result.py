@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
+from outlast.checksums import checksum
 from outlast.errors import InputError
 from outlast.jobs.atomic import write_atomically
 from outlast.report.export import as_csv, as_json, plain
@@ -106,7 +107,7 @@ class Result(ABC):
     def _record(self, origin: Origin | None) -> dict[str, Any]:
         answer = plain(self.to_dict())
         libraries = {name: version(name) for name in ("outlast", "torch", "numpy")}
-        return {
+        record = {
             "format_version": FORMAT_VERSION,
             "conclusion": self.conclusion(),
             **answer,
@@ -115,6 +116,27 @@ class Result(ABC):
             "digest": origin.digest if origin else hashlib.sha256(as_json(answer).encode()).hexdigest(),
             "versions": {**libraries, "python": platform.python_version()},
         }
+        return record | {"checksum": checksum(plain(record))}
+
+
+def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The content of a result's JSON, which must match its checksum if it has one.
+
+    Args:
+        path: The file, or the folder that holds `result.json`.
+    """
+    path = Path(path, _RECORD) if Path(path).is_dir() else Path(path)
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        found = record["format_version"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or is not a saved result: {error!r}") from error
+    content = {key: value for key, value in record.items() if key != "checksum"}
+    if "checksum" in record and record["checksum"] != checksum(content):
+        raise InputError(f"{path} is damaged: it does not match its checksum. Run its command again.")
+    if found != FORMAT_VERSION:
+        raise InputError(f"{path} has format {found}; this Outlast reads {FORMAT_VERSION}. Upgrade it.")
+    return record
 
 
 def require_free(folder: Path, digest: str, names: Sequence[str] = ()) -> None:
