@@ -1,3 +1,4 @@
+import importlib
 import pickle
 import sys
 
@@ -7,6 +8,7 @@ from safetensors.torch import save_model
 from torch import nn
 
 from outlast import InputError
+from outlast.copying import pickled
 from outlast.files.models import as_device, load_model
 
 SOURCE = """
@@ -49,6 +51,35 @@ def trained():
     for parameter in model.parameters():
         parameter.data += 1
     return model
+
+
+BESIDE = """
+import {name}, torch
+
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        return x * {name}.FACTOR
+"""
+
+
+@pytest.mark.parametrize("name", ["random", "json", "colorsys", "numpy"])
+def test_a_file_beside_the_model_comes_first_as_under_python(tmp_path, name):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / f"{name}.py").write_text("FACTOR = 7")
+    (tmp_path / "code" / "network.py").write_text(BESIDE.format(name=name))
+    before = sys.modules.get(name)
+    model = load_model("code/network.py:Scaled")
+    assert model(1) == pickle.loads(pickled(model))(1) == 7
+    assert sys.modules.get(name) is before
+    assert not hasattr(importlib.import_module(name), "FACTOR")
+
+
+def test_two_models_each_get_their_own_neighbour(tmp_path):
+    for factor in "23":
+        (tmp_path / factor).mkdir()
+        (tmp_path / factor / "factor_beside_it.py").write_text(f"FACTOR = {factor}")
+        (tmp_path / factor / "network.py").write_text(BESIDE.format(name="factor_beside_it"))
+    assert [load_model(f"{factor}/network.py:Scaled")(1) for factor in "232"] == [2, 3, 2]
 
 
 def test_a_file_and_a_module_give_the_same_model_every_time():

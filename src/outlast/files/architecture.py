@@ -23,10 +23,11 @@ _TRUSTED = ("torch.nn.modules.", "outlast.")
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "list": list, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 _CONTENTS = ("training", "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-# PyTorch's own bookkeeping, which changes between its versions.
+# The libraries' own bookkeeping, which changes between their versions.
 _BOOKKEEPING = frozenset(vars(nn.Module())).difference(_CONTENTS) | {
     "_flat_weight_refs",
     "_compiled_call_impl",
+    hub.CAPTURING_FLAG,
 }
 
 
@@ -68,7 +69,7 @@ class Writer:
             except _OpaqueError:
                 is_whole = False
         described = {"class": kind.__name__, "attributes": attributes}
-        if hub.is_pretrained(module):
+        if hub.is_pretrained(module) and not any(map(_has_own_forward, module.modules())):
             described["transformers"] = hub.recipe(module)
         return described | ({"from": kind.__module__} if is_whole else {"hooks": _hooks(module)})
 
@@ -115,7 +116,7 @@ class Reader:
         scopes = {"": self._spares}
         for name, described in description.items():
             spares = scopes[name.rpartition(".")[0]]
-            if "transformers" in described and spares is self._spares:
+            if "transformers" in described and spares is self._spares and described["class"] not in spares:
                 spares = _Spares(hub.rebuilt(described["transformers"]))
             scopes[name] = spares
             parent, _, key = name.rpartition(".")
@@ -167,6 +168,9 @@ class _Spares:
         self._originals = _by_class(model)
         self._copies: list[dict[str, list[nn.Module]]] = []
         self._taken: Counter[str] = Counter()
+
+    def __contains__(self, kind: str) -> bool:
+        return kind in self._originals
 
     def skip(self, kind: str) -> None:
         self._taken[kind] += 1
@@ -235,7 +239,12 @@ def _function(name: str) -> Any:
 
 def _hooks(module: nn.Module) -> int:
     """The number of the user's own hooks."""
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) - len(guards_of(module))
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return sum(not hub.is_capturing_hook(hook) for hook in hooks) - len(guards_of(module))
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) and not _is_protection(module.forward, module)
 
 
 def _is_protection(value: Any, module: nn.Module) -> bool:

@@ -1,7 +1,8 @@
 """Folders of images and lines of text."""
 
 import glob
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from torch import nn
+from torch import Tensor, nn
 
+from outlast.calling import Inputs
 from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
 from outlast.files import hub
@@ -18,6 +20,7 @@ from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words, read_utf8
 
+type Pixels = NDArray[Any] | Tensor
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -29,15 +32,15 @@ def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, la
         notes.append(f"{len(others):,} of the files, such as {others[0]}, are not images and were left out.")
     paths = [folder / path for path in images]
     if (origin := hub.origin(model)) is not None:
-        inputs = _stacked(paths, hub.image_reader(origin))
-        notes.append("Images are prepared by the model's own image processor.")
+        inputs, how = _processed(paths, origin)
+        notes += how
     else:
-        inputs = _stacked(paths, _pixels)
+        inputs = torch.from_numpy(_stacked(paths))
         notes.append(f"Images are read as {_size(inputs[0])} values from 0 to 1.")
 
     loose = [path for path in images if len(path.parts) == 1]
     if len(loose) == len(images) or not labelled:
-        return Dataset(torch.from_numpy(inputs), notes=tuple(notes))
+        return Dataset(inputs, notes=tuple(notes))
     if loose:
         raise InputError(
             f"{folder / loose[0]} has no class: the other images are in a subfolder for each class."
@@ -48,7 +51,7 @@ def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, la
     what = "each image's subfolder"
     targets, classes = as_targets(Words.of(codes, spellings.tolist()), what, expected)
     notes.append(describe(what, targets, classes))
-    return Dataset(torch.from_numpy(inputs), targets, Schema(classes=classes), tuple(notes))
+    return Dataset(inputs, targets, Schema(classes=classes), tuple(notes))
 
 
 def read_lines(path: Path, model: Any) -> Dataset:
@@ -75,15 +78,46 @@ def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     return images, others
 
 
-def _stacked(paths: Sequence[Path], read: Callable[[Image.Image], NDArray[Any]]) -> NDArray[Any]:
+def _processed(paths: Sequence[Path], model: Any) -> tuple[Inputs, list[str]]:
+    """Images as a Hugging Face model's processor prepares a batch of them, and notes on how."""
+    processor, images = hub.image_processor(model), []
+    for path in paths:  # One at a time, since the originals can be far larger.
+        prepared = processor(_as_rgb(_opened(path)), return_tensors="pt")
+        images.append(image := prepared["pixel_values"][0])
+        if len(images) == 1:
+            require_memory(f"{len(paths):,} images of {_size(image)}", 2 * len(paths) * image.nbytes)
+        if not getattr(processor, "do_pad", False):
+            _require_alike(path, image, paths[0], images[0])
+    inputs = {"pixel_values": _padded(images)} | hub.decoder_start(model, len(paths))
+    notes = ["Images are prepared by the model's own image processor."]
+    if "decoder_input_ids" in inputs:
+        notes.append(hub.FIRST_TOKEN_NOTE)
+    if len({image.shape for image in images}) > 1:
+        notes.append(f"They are padded to {_size(inputs['pixel_values'][0])}.")
+        if "pixel_mask" in prepared:
+            inputs["pixel_mask"] = _padded(
+                [torch.ones((), dtype=torch.long).expand(each.shape[1:]) for each in images]
+            )
+    return inputs if len(inputs) > 1 else inputs["pixel_values"], notes
+
+
+def _padded(images: Sequence[Tensor]) -> Tensor:
+    """A batch, with zeros below and to the right of the smaller images."""
+    shape = [max(lengths) for lengths in zip(*(image.shape for image in images), strict=True)]
+    require_memory(f"{len(images):,} padded images", len(images) * math.prod(shape) * images[0].itemsize)
+    batch = images[0].new_zeros(len(images), *shape)
+    for row, image in zip(batch, images, strict=True):
+        row[*map(slice, image.shape)] = image
+    return batch
+
+
+def _stacked(paths: Sequence[Path]) -> NDArray[Any]:
     """[images, channels, height, width]. Among colour images, a grey one fills every channel."""
     stack = np.empty((len(paths), 0), np.float32)
     for row, path in enumerate(paths):
-        image = read(_opened(path))
-        if row and image.shape[1:] != stack.shape[2:]:
-            raise InputError(
-                f"{path} is {_size(image)}, but {paths[0]} is {_size(stack[0])}. Give all images one size."
-            )
+        image = _pixels(_opened(path))
+        if row:
+            _require_alike(path, image, paths[0], stack[0])
         if len(image) > stack.shape[1]:  # The first image, or the first in colour.
             require_memory(f"{len(paths):,} images of {_size(image)}", len(paths) * image.nbytes)
             before, stack = stack[:row], np.empty((len(paths), *image.shape), image.dtype)
@@ -91,6 +125,13 @@ def _stacked(paths: Sequence[Path], read: Callable[[Image.Image], NDArray[Any]])
                 stack[:row] = before
         stack[row] = image
     return stack
+
+
+def _require_alike(path: Path, image: Pixels, first_path: Path, first: Pixels) -> None:
+    if image.shape[1:] != first.shape[1:]:
+        raise InputError(
+            f"{path} is {_size(image)}, but {first_path} is {_size(first)}. Give all images one size."
+        )
 
 
 def _opened(path: Path) -> Image.Image:
@@ -114,5 +155,12 @@ def _pixels(image: Image.Image) -> NDArray[np.float32]:
     return values
 
 
-def _size(image: NDArray[Any]) -> str:
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """Eight bits to a channel, which is what every image processor takes."""
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray((_pixels(image)[0].clip(0, 1) * 255).round().astype(np.uint8))
+    return image.convert("RGB")
+
+
+def _size(image: Pixels) -> str:
     return "×".join(map(str, image.shape))

@@ -4,9 +4,11 @@ import importlib
 import importlib.util
 import os
 import pickle
+import pkgutil
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -14,11 +16,10 @@ from typing import Any
 
 import cloudpickle
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from outlast.calling import seeded
+from outlast.checksums import read_checked
 from outlast.errors import InputError, listing
 from outlast.files import hub, saved
 
@@ -29,8 +30,10 @@ _NESTED = ("state_dict", "model_state_dict", "model")
 def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> nn.Module:
     """A model in evaluation mode.
 
-    `spec` is `file.py:function`, `package.module:function`, `hf:NAME`, a Hugging Face folder, or a file from
-    `outlast.save`. `weights` is a safetensors file, a state dict, or a model saved from the same code.
+    Args:
+        spec: `file.py:function`, `package.module:function`, `hf:NAME`, a Hugging Face folder, or a file from
+            `outlast.save`.
+        weights: A safetensors file, a state dict, or a model saved from the same code.
     """
     with seeded(0):  # A function that initialises its own weights gives the same model every time.
         model = _build(spec)
@@ -38,6 +41,8 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> nn.M
         model = saved.load(weights, like=model)
     elif weights is not None:
         _assign(model, _read_weights(Path(weights)), Path(weights))
+    for part in filter(hub.is_pretrained, model.modules()):
+        hub.declare_padding(part)
     return model.eval()
 
 
@@ -74,12 +79,11 @@ def _from_code(where: str, name: str) -> nn.Module:
     is_file = where.endswith(".py")
     if is_file and not Path(where).is_file():
         raise InputError(f"There is no file {where}.")
-    # As under `python file.py` or `python -m module`, the code can import its neighbours.
-    sys.path.append(str(Path(where).resolve().parent if is_file else Path.cwd()))
     try:
-        module = _run_file(Path(where)) if is_file else importlib.import_module(where)
-        found: Any = reduce(getattr, name.split("."), module)
-        model = found if isinstance(found, nn.Module) else found()
+        with _importing_from(Path(where).resolve().parent if is_file else Path.cwd()):
+            module = _run_file(Path(where)) if is_file else importlib.import_module(where)
+            found: Any = reduce(getattr, name.split("."), module)
+            model = found if isinstance(found, nn.Module) else found()
     except (Exception, SystemExit) as error:  # The user's own code, which may raise anything.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = "" if frame.filename.startswith(("<", __file__)) else f" at {frame.filename}:{frame.lineno}"
@@ -87,6 +91,39 @@ def _from_code(where: str, name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"{where}:{name} gave {type(model).__name__}, which is not a torch.nn.Module.")
     return model
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """A block in which a folder's modules come first, as under `python file.py` or `python -m module`.
+
+    Afterwards they come last, so that Outlast and its libraries get their own `random` or `queue` back.
+    """
+    shadowed = {each.name for each in pkgutil.iter_modules([folder]) if _is_elsewhere(each.name, folder)}
+
+    def take_out() -> dict[str, ModuleType]:
+        names = [name for name in sys.modules if name.partition(".")[0] in shadowed]
+        return {name: sys.modules.pop(name) for name in names}
+
+    hidden = take_out()
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))
+        for module in take_out().values():
+            module.__name__ += " (local)"  # So a worker is sent its code, and does not import its namesake.
+        sys.modules.update(hidden)
+
+
+def _is_elsewhere(name: str, folder: Path) -> bool:
+    """Whether `import name` finds a file outside the folder. No file shadows what is built into Python."""
+    spec = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
+    if name == "__main__" or spec is None or not spec.has_location:
+        return False
+    file = Path(str(spec.origin))
+    return (file.parent.parent if spec.submodule_search_locations else file.parent).resolve() != folder
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -102,18 +139,11 @@ def _run_file(path: Path) -> ModuleType:
 def _read_weights(path: Path) -> Mapping[str, Tensor]:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    if path.suffix.lower() == ".safetensors":
+        return read_checked(path)[0]
     try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
         state = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        pickle.UnpicklingError,
-        SafetensorError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-    ) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
         raise InputError(
             f"Cannot read {path} as tensors alone: it is damaged, or holds pickled objects, which could run "
             "code. Save model.state_dict() instead."
