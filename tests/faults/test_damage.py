@@ -14,20 +14,6 @@ from outlast import Exactly, InputError, Schedule, Wear, damage
 from outlast.faults.kinds import PRESETS
 
 
-@pytest.fixture(autouse=True)
-def _treat_tensors_as_large(monkeypatch):
-    """So that a few failures take the sparse path, and many the dense one."""
-    for module in ("marks", "lasting"):
-        monkeypatch.setattr(f"outlast.faults.{module}.SMALL", 0)
-
-
-@pytest.fixture(autouse=True, params=["arrays", "tensors"])
-def _also_work_as_on_a_gpu(request, monkeypatch):
-    """On other devices the same steps are taken on tensors, and no write is found by looking."""
-    for module in ("marks", "lasting", "memory", "analog", "weights") if request.param == "tensors" else ():
-        monkeypatch.setattr(f"outlast.faults.{module}.handy", lambda tensor: tensor)
-
-
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(20, 30), nn.Tanh(), nn.Linear(30, 4))

@@ -9,7 +9,6 @@ from torch import nn
 import outlast
 from outlast import FIT, BitFlip, Exactly, InputError, Poisson, Wear, Weibull, damage
 from outlast.faults.kinds import PRESETS
-from outlast.faults.subsets import subset
 from outlast.faults.targets import locate
 
 
@@ -173,22 +172,6 @@ def test_bad_input_names_its_cause(make, message):
         make().sample(lopsided())
 
 
-@pytest.mark.parametrize(("size", "count"), [(40, 7), (400, 10), (40, 15), (41, 30), (40, 39), (4000, 1000)])
-def test_every_way_of_choosing_is_exact_and_uniform(size, count, monkeypatch):
-    monkeypatch.setattr("outlast.faults.subsets._FEW", 7)
-    rng, chosen = np.random.default_rng(0), np.zeros((1500, size))
-    for row in chosen:
-        found = subset(size, count, rng)
-        assert len(found) == count
-        assert (np.diff(found) > 0).all()
-        row[found] = 1
-    share = count / size
-    spread = ((chosen.mean(0) - share) ** 2).sum() * len(chosen) / (share * (1 - share)) * (size - 1) / size
-    assert 0.001 < stats.chi2.sf(spread, size - 1) < 0.999
-    neighbours = (chosen[:, 1:] * chosen[:, :-1]).mean()
-    assert neighbours == pytest.approx(share * (count - 1) / (size - 1), rel=0.15)
-
-
 @pytest.mark.parametrize("horizon", [0, 100])
 def test_rows_are_in_time_order_and_the_first_ones_are_a_fair_sample(horizon):
     model = nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100))
@@ -220,7 +203,7 @@ def test_failing_half_of_a_tensor_takes_a_few_bytes_a_failure():
     with damage(model, Wear("dead", when=Exactly(fraction=0.5)).sample(model)):
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 20 * 500_000
+    assert peak < 30 * 500_000
 
 
 def test_noise_is_normal_with_the_deviation_asked_for():

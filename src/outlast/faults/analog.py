@@ -1,99 +1,71 @@
 """Weights that are weakened, shifted or drifting, but still learn."""
 
-from functools import cached_property
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from outlast.faults.marks import Marks, at
-from outlast.faults.memory import Memory
-from outlast.faults.records import Hits
-from outlast.faults.words import as_words, computable, fading, handy, stored_as
+from outlast.faults.collisions import rows_in
+from outlast.faults.flat import FlatView
+from outlast.faults.rounds import Round, is_analog
+from outlast.faults.words import Decay, as_words, computable, on_device, rows_of, stored_as
 
 
-def is_analog(hits: Hits) -> NDArray[np.bool_]:
-    """Which hits scale, shift or fade a number without fixing it."""
-    gain, offset, decay = (hits.packed(name)[()] for name in ("gain", "offset", "decay"))
-    passes = gain != 0
-    return np.asarray(passes & ((gain != 1) | (offset != 0) | (decay != 0)) if passes.any() else passes)
-
-
-def has_analog(hits: Hits) -> bool:
-    """Whether any hit `is_analog`. Mostly the first one settles it."""
-    if not (hits.uses("gain") or hits.uses("offset") or hits.uses("decay")):
-        return False
-    if not (gain := hits.packed("gain")).ndim and not gain:
-        return False
-    return bool(is_analog(hits[:1]).any() or is_analog(hits).any())
-
-
-class Analog:
+class AnalogWeights:
     """A write to such a weight counts as a step on the clean one underneath, and shows through the fault.
 
-    Its tensors have an entry for each word that has failed, in the order of `Turns.first`.
+    Its tensors have an entry for each element that has failed, in the order of the first round.
     """
 
-    def __init__(self, hits: Hits, marks: Marks, stored: Tensor) -> None:
-        self._hits, self._marks, self._struck = hits, marks, 0
-        drifts = np.flatnonzero(hits["decay"]) if hits.uses("decay") else np.empty(0, int)
-        self._drifts, self._drifting_cells = hits[drifts], marks.turns.cells(drifts)
+    def __init__(self, rounds: Sequence[Round], stored: Tensor) -> None:
+        self._rounds, self._first = rounds, rounds[0]
+        count = len(self._first.hits)
+        entries = [np.arange(count), *(rows_in(self._first.hits, later.hits) for later in rounds[1:])]
+        learns = np.zeros(count, bool)
+        for each, own in zip(rounds, entries, strict=True):
+            learns[own] |= is_analog(each.hits)
+        self._entries = [on_device(own, stored, torch.int64) for own in entries]
+        self._learns = on_device(learns, stored, torch.bool)
+        self.drifts = any(each.hits.uses("decay") for each in rounds)
+        self._decays = [Decay(each.hits, stored) for each in rounds] if self.drifts else []
         self._shown = self._unfaded = stored.new_empty(0)
-        self._learnt = computable(self._shown)
+        self._learnt = computable(stored.new_zeros(count))
 
-    @property
-    def drifts(self) -> bool:
-        """Whether time alone changes some weight."""
-        return bool(len(self._drifts))
+    def absorb(self, view: FlatView) -> None:
+        """Credit what was written since `show` to the clean weights, and undo the fading."""
+        failed = slice(len(self._shown))
+        offsets, learns = self._first.offsets[failed], self._learns[failed]
+        found = view.read(offsets)
+        gain = self._product([rows_of(each.gain, slice(each.struck)) for each in self._rounds])[failed]
+        is_written = learns & (gain != 0) & (as_words(found) != as_words(self._shown))
+        step = computable(found) - computable(self._shown)
+        self._learnt[failed] += torch.where(is_written, step.nan_to_num(0, 0, 0), 0)
+        stepped = stored_as(self._unfaded + gain * step, found.dtype)
+        view.write(offsets, torch.where(is_written, stepped, torch.where(learns, self._unfaded, found)))
 
-    def absorb(self, memory: Memory) -> None:
-        """Credit what was written since `note` to the clean weights, and undo the fading."""
-        found = self._read(memory)
-        differ = handy(as_words(found)) != handy(as_words(self._shown))
-        if not (self.drifts or differ.any()):
-            return
-        learns = self._learns[: len(found)]
-        written = learns & torch.as_tensor(differ)
-        if written.any():
-            gain = torch.as_tensor(at(self._marks.gain, self._marks.turns.latest(self._struck)))
-            written &= gain != 0
-            step = computable(found) - computable(self._shown)
-            self._learnt = torch.cat([self._learnt, step.new_zeros(len(step) - len(self._learnt))])
-            self._learnt += torch.where(written & step.isfinite(), step, 0)
-            moved = stored_as(self._unfaded + gain * step, found.dtype)
-            self._write(memory, torch.where(written, moved, torch.where(learns, self._unfaded, found)))
-        elif self.drifts:
-            self._write(memory, torch.where(learns, self._unfaded, found))
+    def show(self, view: FlatView, now: float) -> None:
+        """Apply drift, and remember what the weights read as."""
+        offsets = self._first.offsets[: self._first.struck]
+        # Drift starts from the unfaded values each time, so that rounding does not build up.
+        self._unfaded = values = view.read(offsets)
+        if self.drifts:
+            pairs = zip(self._rounds, self._decays, strict=True)
+            share = self._product([decay.share_left(slice(each.struck), now) for each, decay in pairs])
+            view.write(offsets, torch.where(share == 1, values, stored_as(values * share, values.dtype)))
+        for each in self._rounds:
+            each.hold()
+        self._shown = view.read(offsets)
 
-    def fade(self, memory: Memory, struck: int, now: float) -> None:
-        """Show drift. It starts from the unfaded value each time, so rounding does not build up."""
-        self._struck = struck
-        self._unfaded = values = self._read(memory)
-        if started := int(self._drifts["time"].searchsorted(now, "right")):
-            shares = np.ones(len(values))
-            np.multiply.at(shares, self._drifting_cells[:started], fading(self._drifts[:started], now))
-            share = torch.from_numpy(shares).to(self._learnt)
-            self._write(memory, torch.where(share == 1, values, stored_as(values * share, values.dtype)))
+    def with_learning(self, clean: Tensor) -> Tensor:
+        """The values that the weights had before they failed, plus what they have learnt since."""
+        learnt = self._learnt[: len(clean)]
+        return torch.where(learnt == 0, clean, stored_as(clean + learnt, clean.dtype))
 
-    def note(self, memory: Memory) -> None:
-        """Remember what the weights show now."""
-        self._shown = self._read(memory) if self.drifts or self._marks.holds else self._unfaded
-
-    def credit(self, clean: Tensor) -> None:
-        """Add what was learnt to the values that the weights had before they failed."""
-        taught = clean[: len(self._learnt)]
-        taught.copy_(torch.where(self._learnt == 0, taught, stored_as(taught + self._learnt, clean.dtype)))
-
-    @cached_property
-    def _learns(self) -> Tensor:
-        rows = np.flatnonzero(np.broadcast_to(is_analog(self._hits), len(self._hits)))
-        learns = np.zeros(len(self._hits), bool)
-        learns[self._marks.turns.cells(rows)] = True
-        return torch.from_numpy(learns).to(self._shown.device)
-
-    def _read(self, memory: Memory) -> Tensor:
-        return memory.numbers(memory.read(self._marks.turns.first(self._struck)))
-
-    def _write(self, memory: Memory, values: Tensor) -> None:
-        memory.words[memory.places[self._marks.turns.first(self._struck)]] = handy(as_words(values))
+    def _product(self, factors: Sequence[Tensor]) -> Tensor:
+        """For each failed element, the product of the factors that each round gives its hits in force."""
+        product = self._learnt.new_ones(self._first.struck)
+        for each, entries, factor in zip(self._rounds, self._entries, factors, strict=True):
+            own = factor.to(product.dtype).expand(each.struck)
+            product.scatter_reduce_(0, entries[: each.struck], own, "prod")
+        return product

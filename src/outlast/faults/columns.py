@@ -6,14 +6,13 @@ from typing import Any, ClassVar, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-type Rows = slice | NDArray[Any] | list[int]
+type Selection = slice | NDArray[Any] | list[int]
 
 
 class Columns:
     """Indexed like a structured array, but a column that holds one value throughout is stored as that value.
 
-    Single-precision numbers are not widened. Tables share their columns, so replace a column and never write
-    into it.
+    Tables share their columns, so replace a column and never write into it.
     """
 
     blank: ClassVar[Mapping[str, NDArray[Any]]]  # What each column holds until it is set.
@@ -30,17 +29,15 @@ class Columns:
     @overload
     def __getitem__(self, key: str) -> NDArray[Any]: ...
     @overload
-    def __getitem__(self, key: Rows) -> Self: ...
-    def __getitem__(self, key: str | Rows) -> NDArray[Any] | Self:
+    def __getitem__(self, key: Selection) -> Self: ...
+    def __getitem__(self, key: str | Selection) -> NDArray[Any] | Self:
         if not isinstance(key, str):
             return self.take(key)
         values = self.packed(key)
         return values if values.ndim else np.ndarray(self._size, values.dtype, values, strides=0)
 
     def __setitem__(self, name: str, values: ArrayLike) -> None:
-        dtype = self.blank[name].dtype
-        is_narrow = dtype == np.float64 and isinstance(values, np.ndarray) and values.dtype == np.float32
-        column = np.asarray(values, None if is_narrow else dtype)
+        column = np.asarray(values, self.blank[name].dtype)
         if column.strides == (0,) and len(column):
             column = column[0, ...]
         self._given[name] = np.ascontiguousarray(column) if column.ndim else _frozen(column)
@@ -51,12 +48,9 @@ class Columns:
 
     def uses(self, name: str) -> bool:
         """Whether a column is other than blank in any row."""
-        if (values := self._given.get(name)) is None or not values.size:
-            return False
-        blank = self.blank[name].item()
-        return bool(values.item(0) != blank or (values.ndim and np.count_nonzero(values != blank)))
+        return name in self._given and bool(np.count_nonzero(self._given[name] != self.blank[name]))
 
-    def take(self, rows: Rows) -> Self:
+    def take(self, rows: Selection) -> Self:
         """Some rows."""
         if isinstance(rows, slice):
             size = len(range(self._size)[rows])
@@ -69,7 +63,7 @@ class Columns:
     def put(self, rows: NDArray[np.intp], other: Self) -> None:
         """Copy into some rows the columns that `other` has set."""
         for name, values in other._given.items():
-            column = self[name].astype(self.blank[name].dtype)
+            column = self[name].copy()
             column[rows] = values
             self._given[name] = column
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from outlast import calling
 from outlast.errors import InputError
 from outlast.faults.components import CHECK_BITS
+from outlast.faults.hooks import GlobalHook
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Hits, Target, merged
 from outlast.faults.schedule import Schedule
@@ -29,6 +29,13 @@ def damage(model: nn.Module, schedule: Schedule) -> Iterator[Damage]:
     """Damage a model in place for the length of a `with` block, starting with the failures at time 0.
 
     Permanent faults hold under any optimiser. On the way out the faults are removed and learning is kept.
+
+    Args:
+        model: Any module, already in the type and on the device that it will run in.
+        schedule: The failures, as from `Wear.sample`.
+
+    Yields:
+        The `Damage`, whose `advance` puts later failures in force.
 
     >>> import outlast, torch
     >>> model = torch.nn.Linear(4, 3)
@@ -49,16 +56,13 @@ class Damage:
     def __init__(self, model: nn.Module, targets: Sequence[Target], state: State | None = None) -> None:
         state = state or model.state_dict(keep_vars=True)
         self.model, self.time = model, 0.0
-        self._weights = [
-            WeightFaults.of(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"
-        ]
+        self._weights = [WeightFaults(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"]
         self._outputs = [OutputFaults(model, t) for t in targets if t.site != "weight"]
         self._all: list[WeightFaults | OutputFaults] = [*self._weights, *self._outputs]
-        self._keepers = list(_keepers(self._weights, state))
+        self._backups = list(_backups(self._weights, state))
         self._tensors = [faults.tensor for faults in self._weights]
-        self._settled: list[object] | None = None
         self._undo = ExitStack()
-        self._above: list[Damage] = []  # Blocks opened later, on some of the same tensors.
+        self._nested: list[Damage] = []  # Blocks opened later, on some of the same tensors.
 
     @property
     def failed(self) -> int:
@@ -66,29 +70,30 @@ class Damage:
         return sum(faults.struck for faults in self._all)
 
     def advance(self, time: float | None = None) -> None:
-        """Put in force everything that has failed by `time`; by default, the whole schedule."""
+        """Put in force everything that has failed by `time`; by default, the whole schedule.
+
+        Args:
+            time: In the schedule's unit, and no earlier than the last call's.
+        """
         if time is None:
             time = max([self.time, *(float(faults.hits["time"][-1]) for faults in self._all)])
         if self not in _IN_FORCE:
             raise InputError("The `with` block has ended, and the faults are gone.")
         if math.isnan(time) or time < self.time:
             raise InputError(f"Cannot go from time {self.time:g} to {time:g}: failures are not undone.")
-        if self._above:
+        if self._nested:
             if time == self.time:
                 return
             raise InputError(
                 "A later `damage` block is open on the same weights, and would take these faults for clean "
                 "values. Put both in one block: damage(model, first + second)."
             )
-        self._settle_if_written()
         self.time = time
-        for keeper in self._keepers:
-            keeper.settle()
-            keeper.advance(time)
-        for faults in self._all:
+        if self._backups:  # They save each word as it is once the earlier faults are back in force.
+            self._settle_if_written()
+        for faults in (*self._backups, *self._all):
             faults.advance(time)
         torch.clear_autocast_cache()  # It holds the weights as they were at their first use.
-        self._settled = self._fingerprint()
 
     def audit(self, inputs: Any) -> pd.DataFrame:
         """Planned against delivered, by tensor, found by running the model once on `inputs`.
@@ -99,7 +104,7 @@ class Damage:
         import pandas as pd
 
         calls = [faults.calls for faults in self._outputs]
-        with _Reads() as reads:
+        with _ReadTracker() as reads:
             calling.predict(self.model, calling.as_inputs(inputs, self.model))
         used = [id(tensor) in reads.seen for tensor in self._tensors]
         used += [faults.calls > before for faults, before in zip(self._outputs, calls, strict=True)]
@@ -111,22 +116,23 @@ class Damage:
         return pd.DataFrame(rows, columns=columns).groupby("tensor", sort=False).sum()
 
     def __enter__(self) -> Damage:
-        _watch_optimisers()
         with ExitStack() as undo:
             for earlier in tuple(_IN_FORCE):
                 earlier._give_way_to(self, undo)
-            for keeper in self._keepers:
-                undo.callback(keeper.restore)
+            for backup in self._backups:
+                undo.callback(backup.restore)
             for faults in self._weights:
                 undo.callback(faults.restore)
                 if faults.tensor.requires_grad:
-                    undo.enter_context(faults.tensor.register_hook(partial(self._on_gradient, faults)))
+                    undo.enter_context(faults.tensor.register_hook(faults.scale_gradient))
             for output in self._outputs:
                 undo.enter_context(output.source.register_forward_hook(_Hook(output.after_source)))
                 undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
             if self._outputs:
                 undo.enter_context(calling.uncompiled())
             if self._weights:
+                _AFTER_STEP.acquire()
+                undo.callback(_AFTER_STEP.release)
                 undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))
             _IN_FORCE.append(self)
             undo.callback(_IN_FORCE.remove, self)
@@ -135,7 +141,7 @@ class Damage:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for later in reversed(tuple(self._above)):
+        for later in reversed(tuple(self._nested)):
             later.__exit__()
         self._undo.close()
         torch.clear_autocast_cache()
@@ -145,37 +151,26 @@ class Damage:
         struck = set(map(id, later._tensors))
         if shared := [faults for faults in self._weights if id(faults.tensor) in struck]:
             self._settle_if_written()
-            self._above.append(later)
-            undo.callback(self._above.remove, later)
+            self._nested.append(later)
+            undo.callback(self._nested.remove, later)
             for faults in shared:
-                undo.callback(setattr, faults, "is_covered", faults.is_covered)
-                faults.is_covered = True
-
-    def _on_gradient(self, faults: WeightFaults, gradient: Tensor) -> Tensor:
-        self._settled = None  # A hand-written step through `.data` leaves no other trace.
-        return faults.scale_gradient(gradient)
-
-    def _fingerprint(self) -> list[object]:
-        return [faults.fingerprint() for faults in self._weights]
+                undo.callback(setattr, faults, "is_overlaid", faults.is_overlaid)
+                faults.is_overlaid = True
 
     def _settle_if_written(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self._settled != self._fingerprint():
-            self._settle()
-
-    def _settle(self) -> None:
-        for faults in self._weights:
-            faults.settle()
-        self._settled = self._fingerprint()
+        if not torch.compiler.is_compiling():
+            for faults in self._weights:
+                faults.settle_if_written()
 
 
 def settle(model: nn.Module) -> None:
     """Put a model's faults back if it was written to, as calling it would."""
-    for damaged in _IN_FORCE:
+    for damaged in tuple(_IN_FORCE):
         if damaged.model is model:
             damaged._settle_if_written()
 
 
-def _keepers(weights: Sequence[WeightFaults], state: State) -> Iterator[WeightFaults]:
+def _backups(weights: Sequence[WeightFaults], state: State) -> Iterator[WeightFaults]:
     """Harmless hits on a word and its check bits when either is struck, so that they come back as a pair.
 
     After training, an old word under new check bits would decode to nonsense.
@@ -192,21 +187,18 @@ def _keepers(weights: Sequence[WeightFaults], state: State) -> Iterator[WeightFa
 
 
 _IN_FORCE: list[Damage] = []
-_GLANCES = {"__get__", "data_ptr", "is_inference", "numel", "dim", "size"}  # These read no value.
-
-
-@cache
-def _watch_optimisers() -> None:
-    # One hook for good: adding and removing hooks would race with optimisers stepping in other threads.
-    register_optimizer_step_post_hook(_after_step)
+_METADATA_READS = {"__get__", "data_ptr", "is_inference", "numel", "dim", "size"}
 
 
 def _after_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-    if _IN_FORCE:
-        stepped = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
-        for damaged in tuple(_IN_FORCE):
-            if not stepped.isdisjoint(map(id, damaged._tensors)):
-                damaged._settle()
+    stepped = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
+    for damaged in tuple(_IN_FORCE):
+        if not stepped.isdisjoint(map(id, damaged._tensors)):
+            for faults in damaged._weights:  # All of them, since a step rewrites check bits too.
+                faults.settle()
+
+
+_AFTER_STEP = GlobalHook(register_optimizer_step_post_hook, _after_step)
 
 
 class _Hook:
@@ -222,7 +214,7 @@ class _Hook:
         return _Hook, ()
 
 
-class _Reads(TorchFunctionMode):
+class _ReadTracker(TorchFunctionMode):
     """Notes every tensor that a computation uses."""
 
     def __init__(self) -> None:
@@ -231,7 +223,7 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function.__name__ not in _GLANCES or isinstance(result, Tensor):
+        if function.__name__ not in _METADATA_READS or isinstance(result, Tensor):
             for argument in (*args, *(kwargs or {}).values()):
                 self.seen.update(map(id, argument if isinstance(argument, list | tuple) else [argument]))
         return result

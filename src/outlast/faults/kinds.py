@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from outlast.errors import InputError, require_between, require_choice, require_count, require_positive
@@ -139,9 +138,7 @@ class Noise(Fault):
 
     def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
-        generator = torch.Generator().manual_seed(int(rng.integers(2**32)))  # Three times as fast as NumPy's.
-        steps = torch.from_numpy(np.empty(len(failures), np.float32))
-        failures["value"] = steps.normal_(0, self.std, generator=generator).numpy()
+        failures["value"] = rng.normal(0, self.std, len(failures))
 
     @staticmethod
     def effect(failures: AnyFailures) -> Mapping[str, Any]:
@@ -261,8 +258,7 @@ class Mixture(Fault):
         return first
 
     def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
-        ends = np.cumsum([share for _, share in self.shares[:-1]])
-        choice = sum(np.less.outer(ends, rng.random(len(failures))), np.zeros(len(failures), np.int16))
+        choice = rng.choice(len(self.shares), len(failures), p=[share for _, share in self.shares])
         drawn = FailureColumns(len(failures))
         for place, (fault, _) in enumerate(self.shares):
             rows = np.flatnonzero(choice == place)
@@ -302,12 +298,11 @@ def by_kind(failures: AnyFailures) -> Iterator[tuple[type[Fault], NDArray[np.int
     if len(names) and names.strides == (0,):
         yield KINDS[names[0].decode()], None
         return
-    front, back = names[:, None].view(np.uint64).T  # Numbers compare ten times as fast as text.
     pending = np.ones(len(names), bool)
     while pending.any():
-        row = pending.argmax()
-        alike = (front == front[row]) & (back == back[row])
-        yield KINDS[names[row].decode()], None if alike.all() else np.flatnonzero(alike)
+        name = names[pending.argmax()]
+        alike = names == name
+        yield KINDS[name.decode()], None if alike.all() else np.flatnonzero(alike)
         pending &= ~alike
 
 

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from outlast.calling import main_output
 from outlast.errors import InputError
-from outlast.faults.columns import Rows
+from outlast.faults.collisions import count_due, without_collisions
 from outlast.faults.components import nodes_of
-from outlast.faults.records import Target
-from outlast.faults.repeats import Repeats
+from outlast.faults.records import Hits, Target
 from outlast.faults.targets import require_inside, require_width
-from outlast.faults.words import corrupt, fading, width
+from outlast.faults.words import Decay, Effects, on_device, width
 
 
 class OutputFaults:
@@ -23,8 +21,7 @@ class OutputFaults:
         self.name, self.hits = target.name, target.hits
         self.struck = self.without_effect = self.calls = 0
         self._now = 0.0
-        self._rounds: list[Rows] = []
-        self._turns = Repeats(target.hits["index"])
+        self._rounds: dict[tuple[torch.device, torch.dtype], list[_OutputRound]] = {}
         nodes = nodes_of(model, target.name) if target.site == "node" else None
         self._axis = nodes.axis if nodes else None
         self.source = nodes.layer if nodes else model.get_submodule(target.name)
@@ -35,10 +32,7 @@ class OutputFaults:
 
     def advance(self, now: float) -> None:
         """Put the hits up to `now` in force."""
-        due = int(np.searchsorted(self.hits["time"], now, side="right"))
-        if due != self.struck:
-            self._rounds = self._turns.rounds(0, due)
-        self.struck, self._now = due, now
+        self.struck, self._now = count_due(self.hits, now), now
 
     def after_source(self, *_: Any) -> None:
         """Expect the outlet next. An activation module may serve other layers too."""
@@ -69,14 +63,31 @@ class OutputFaults:
         peaks = None
         if self.hits.uses("peaks"):  # Taken over one input's own values, so that batching changes nothing.
             peaks = places.detach().abs().amax(dim=self._own_axes(places), keepdim=True)
-        for rows in self._rounds:
-            hits = self.hits.take(rows)
-            index = torch.from_numpy(hits["index"].copy()).to(output.device)
-            values = corrupt(places[..., index], hits, peaks)
-            if hits.uses("decay"):
-                values = values * torch.from_numpy(fading(hits, self._now)).to(values)
-            places[..., index] = values
+        for each in self._rounds_for(output):
+            each.apply(places, peaks, self._now)
         return result
+
+    def _rounds_for(self, output: Tensor) -> list[_OutputRound]:
+        if (key := (output.device, output.dtype)) not in self._rounds:
+            with torch.inference_mode(False):  # A later pass may save them for its backward pass.
+                self._rounds[key] = [_OutputRound(hits, output) for hits in without_collisions(self.hits)]
+        return self._rounds[key]
 
     def _own_axes(self, places: Tensor) -> tuple[int, ...]:
         return tuple(range(self._axis or -1, 0))
+
+
+class _OutputRound:
+    """Hits on distinct places, kept on the output's device so that a pass copies nothing from the host."""
+
+    def __init__(self, hits: Hits, like: Tensor) -> None:
+        self._hits, self._index = hits, on_device(hits["index"], like, torch.int64)
+        self._effects, self._decay = Effects(hits, like), Decay(hits, like) if hits.uses("decay") else None
+
+    def apply(self, places: Tensor, peaks: Tensor | None, now: float) -> None:
+        rows = slice(count_due(self._hits, now))
+        index = self._index[rows]
+        values = self._effects.apply(places[..., index], rows, peaks)
+        if self._decay is not None:
+            values = values * self._decay.share_left(rows, now).to(values.dtype)
+        places[..., index] = values

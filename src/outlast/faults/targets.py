@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
@@ -79,7 +78,4 @@ def _bind_to_weight(name: str, tensor: object, hits: Hits) -> None:
     require_inside(name, stored.numel(), hits)
     require_width(name, width(stored), hits)
     if hits.uses("peaks"):
-        shifts = np.multiply(
-            hits.packed("peaks"), peak(stored), dtype="f4" if stored.dtype == torch.float32 else "f8"
-        )
-        hits["offset"], hits["peaks"] = hits.packed("offset") + shifts if hits.uses("offset") else shifts, 0
+        hits["offset"], hits["peaks"] = hits.packed("offset") + hits.packed("peaks") * peak(stored), 0

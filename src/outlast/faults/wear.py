@@ -14,7 +14,6 @@ from outlast.faults.components import CHECK_BITS, PARTS, Group, select
 from outlast.faults.kinds import PRESETS, Fault, as_fault
 from outlast.faults.records import FailureColumns
 from outlast.faults.schedule import Grouped, Schedule, Section
-from outlast.faults.subsets import subset
 from outlast.faults.timing import Timing
 
 type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
@@ -122,7 +121,7 @@ class Wear:
     ) -> tuple[NDArray[np.int64], list[slice]]:
         """Some components, each numbered within its group, and where each group's stand among them."""
         starts = list(accumulate(map(self._components_in, groups), initial=0))
-        index = subset(starts[-1], count, rng)
+        index = np.sort(rng.choice(starts[-1], count, replace=False, shuffle=False))
         spans = [slice(*ends) for ends in pairwise(index.searchsorted(starts).tolist())]
         for span, start in zip(spans[1:], starts[1:], strict=False):
             index[span] -= start
@@ -140,9 +139,8 @@ class Wear:
         bits = np.empty(len(index), np.int8)
         for group, span in zip(groups, spans, strict=True):
             if positions := self.positions(group):
-                words = index[span] // len(positions)  # Several times as fast as `divmod`.
-                bits[span] = np.array(positions, np.int8)[index[span] - words * len(positions)]
-                index[span] = words
+                index[span], bit = np.divmod(index[span], len(positions))
+                bits[span] = np.array(positions)[bit]
 
         columns = FailureColumns(len(index))
         self.fault.draw(columns, rng)

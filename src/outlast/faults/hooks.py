@@ -1,0 +1,39 @@
+"""A hook on every optimiser in the process, which is there only while something needs it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+
+class GlobalHook:
+    """Registers `hook` at the first `acquire`, and removes it at the last `release`.
+
+    A step walks PyTorch's table of global hooks with no lock, and raises if the table changes before the walk
+    reaches its last hook. A table of one hook is therefore safe to change at any time, so all users share one.
+    """
+
+    def __init__(self, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]) -> None:
+        self._register, self._hook = register, hook
+        self._users = 0
+        self._handle: RemovableHandle | None = None
+        self._lock = threading.RLock()  # The garbage collector may call `release` in a thread that holds it.
+
+    def acquire(self) -> None:
+        """Have the hook in place until a matching `release`."""
+        with self._lock:
+            self._users += 1
+            if self._handle is None:
+                self._handle = self._register(self._hook)
+
+    def release(self, *, from_finalizer: bool = False) -> None:
+        """If a step may be walking other people's hooks, ours stays idle among them until a later release."""
+        with self._lock:
+            self._users -= 1
+            if self._users or self._handle is None:
+                return
+            may_be_stepping = from_finalizer or threading.active_count() > 1
+            if not may_be_stepping or len(self._handle.hooks_dict_ref() or ()) == 1:
+                self._handle.remove()
+                self._handle = None
