@@ -5,7 +5,7 @@ import torch
 
 from outlast.faults.words import as_words
 from outlast.hardening.cyclic import LAYOUTS, code_for
-from outlast.hardening.screening import unsound
+from outlast.hardening.syndromes import find_errors
 
 CODES = [(name, dtype) for name, layouts in LAYOUTS.items() for dtype in layouts]
 DISTANCES = {torch.float32: 8, torch.float16: 3, torch.bfloat16: 3}
@@ -87,12 +87,12 @@ def test_making_room_moves_a_weight_by_rounding_only(dtype):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CODES)
-def test_the_compiled_screen_finds_what_the_tables_find(name, dtype):
+def test_the_compiled_check_finds_what_the_tables_find(name, dtype):
     code, generator = code_for(name, dtype), torch.Generator().manual_seed(1)
     words, checks = stored(code, torch.randn(71, 113, generator=generator).to(dtype))
-    assert not len(unsound(code, words, checks))
+    assert not len(find_errors(code, words, checks))
     noise = torch.randint(-(2**63), 2**63 - 1, words.shape, generator=generator).to(as_words(words).dtype)
     as_words(words)[20:] ^= noise[20:]
     expected = code.syndromes(words.T, checks.T).flatten().nonzero()[:, 0]
     assert len(expected) > 4000
-    assert unsound(code, words.T, checks.T).tolist() == expected.tolist()
+    assert find_errors(code, words.T, checks.T).tolist() == expected.tolist()

@@ -256,6 +256,60 @@ def test_members_batch_under_vmap(code):
     torch.testing.assert_close(outputs, healthy.expand_as(outputs))
 
 
+@pytest.mark.parametrize("methods", ["spare-bits", "secded", "guard-weights", "secded+guard-weights"])
+@pytest.mark.parametrize("flipped", [0, 1, 300])
+def test_skipping_sound_words_gives_what_decoding_them_all_gives(methods, flipped):
+    model = tough(methods)
+    with damage(model, Wear("bitflip", "parameters", Exactly(flipped)).sample(model)):
+        state = {name: each.detach() for name, each in model.named_parameters()}  # Never inspected.
+        for _ in range(2):
+            assert torch.equal(model(X), torch.func.functional_call(model, state, X))
+
+
+def test_errors_are_corrected_under_deterministic_algorithms():
+    model = tough("secded")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with damage(model, flips((0, "0.weight", 1, 30))):
+            assert torch.equal(model(X), network()(X))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("methods", ["spare-bits", "secded", "guard-weights+guard-activations"])
+def test_a_pass_on_a_gpu_never_waits_for_it(methods):
+    model, x = tough(methods).cuda(), X.cuda()
+    model(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs = model(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(outputs.cpu(), tough(methods)(X))
+
+
+def test_the_optimiser_hook_goes_with_the_last_protected_model():
+    script = """
+import copy, gc, torch, outlast
+from torch.optim import optimizer
+
+def hooks():
+    gc.collect()
+    return len(optimizer._global_optimizer_pre_hooks) + len(optimizer._global_optimizer_post_hooks)
+
+wear, x = outlast.Wear("bitflip", when=outlast.Exactly(1)), torch.randn(200, 8)
+options = {"task": "regression", "runs": 2, "jobs": outlast.Jobs(workers=1)}
+model = outlast.harden(torch.nn.Linear(8, 3), x, wear, "secded", **options).model
+twin = copy.deepcopy(model)
+del model
+assert hooks() == 1
+del twin
+assert hooks() == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)  # Other tests' models may still be alive here.
+
+
 def test_it_compiles_as_one_graph():
     model = tough("spare-bits+guard-weights+guard-activations")
     healthy = model(X)

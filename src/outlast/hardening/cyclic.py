@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import combinations
 from operator import xor
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from torch import Tensor
 
 from outlast.errors import InputError, listing
 from outlast.faults.words import as_words
+from outlast.layers import is_traced
 
 
 @dataclass(frozen=True)
-class Layout:
+class CodeLayout:
     """Which bits of a word are `protected`, by what `generator` polynomial, against how many errors."""
 
     protected: range
@@ -33,21 +35,30 @@ class Layout:
 
 
 # "spare-bits" keeps its check bits in the lowest bits of the mantissa; "secded" keeps them in a byte apart.
-LAYOUTS: dict[str, dict[torch.dtype, Layout]] = {
+LAYOUTS: dict[str, dict[torch.dtype, CodeLayout]] = {
     "spare-bits": {
-        torch.float32: Layout(range(21, 32), 0x149F, 3),  # Golay's even words: length 23, distance 8.
-        torch.float16: Layout(range(10, 16), 0x13, 1),  # Hamming's code, shortened to length 10.
-        torch.bfloat16: Layout(range(7, 16), 0x13, 1),  # The same, to length 13.
+        torch.float32: CodeLayout(range(21, 32), 0x149F, 3),  # Golay's even words: length 23, distance 8.
+        torch.float16: CodeLayout(range(10, 16), 0x13, 1),  # Hamming's code, shortened to length 10.
+        torch.bfloat16: CodeLayout(range(7, 16), 0x13, 1),  # The same, to length 13.
     },
     "secded": {  # A primitive polynomial times x + 1 gives distance 4.
-        torch.float64: Layout(range(64), 0x185, 1),
-        torch.float32: Layout(range(32), 0xC5, 1),
-        torch.float16: Layout(range(16), 0x6F, 1),
-        torch.bfloat16: Layout(range(16), 0x6F, 1),
+        torch.float64: CodeLayout(range(64), 0x185, 1),
+        torch.float32: CodeLayout(range(32), 0xC5, 1),
+        torch.float16: CodeLayout(range(16), 0x6F, 1),
+        torch.bfloat16: CodeLayout(range(16), 0x6F, 1),
     },
 }
 
 _TABLE_BITS = 11
+_CPU = torch.device("cpu")
+
+
+class _Tables(NamedTuple):
+    """What a code looks up: the remainder of each run of `_TABLE_BITS` bits, and each syndrome's repair."""
+
+    remainders: list[Tensor]
+    flips: Tensor
+    vetoes: Tensor
 
 
 class Code:
@@ -65,11 +76,9 @@ class Code:
         )
         # The most that making room for the check bits can move a weight, as a share of it.
         self.rounding = torch.finfo(dtype).eps * 2 ** (self.check_bits + 1) if self.inline else 0.0
-        self._remainders = [
-            (self.lowest + start, _all_sums(self.columns[start : start + _TABLE_BITS]))
-            for start in range(0, len(self.columns), _TABLE_BITS)
-        ]
-        self._flips, self._vetoes = self._repairs(layout)
+        starts = range(0, len(self.columns), _TABLE_BITS)
+        remainders = [_all_sums(self.columns[start : start + _TABLE_BITS]) for start in starts]
+        self._tables = {_CPU: _Tables(remainders, *self._repairs(layout))}
 
     def __reduce__(self) -> tuple[object, ...]:
         return code_for, (self.name, self.dtype)
@@ -78,8 +87,8 @@ class Code:
         """The check bits that go with each number."""
         words = as_words(values)
         parts = (
-            table.to(words.device)[((words >> shift) & (len(table) - 1)).int()]
-            for shift, table in self._remainders
+            table[((words >> (self.lowest + run * _TABLE_BITS)) & (len(table) - 1)).int()]
+            for run, table in enumerate(self._tables_on(values.device).remainders)
         )
         return reduce(torch.bitwise_xor, parts)
 
@@ -101,12 +110,22 @@ class Code:
 
     def decode(self, values: Tensor, checks: Tensor) -> Tensor:
         """The numbers with their errors corrected, and 0 for each that is past correcting."""
-        syndromes = self.syndromes(values, checks)
-        words = as_words(values) ^ self._flips.to(values.device)[syndromes]
-        vetoed = (words & self._vetoes.to(values.device)[syndromes]) != 0
+        syndromes, tables = self.syndromes(values, checks), self._tables_on(values.device)
+        words = as_words(values) ^ tables.flips[syndromes]
+        vetoed = (words & tables.vetoes[syndromes]) != 0
         return words.masked_fill(vetoed, 0).view(self.dtype)
 
-    def _repairs(self, layout: Layout) -> tuple[Tensor, Tensor]:
+    def _tables_on(self, device: torch.device) -> _Tables:
+        """Each device keeps a copy, since copying from the host would stall every pass."""
+        if device in self._tables:
+            return self._tables[device]
+        remainders, flips, vetoes = self._tables[_CPU]
+        tables = _Tables([each.to(device) for each in remainders], flips.to(device), vetoes.to(device))
+        if not is_traced():  # A trace's tensors hold no values.
+            self._tables[device] = tables
+        return tables
+
+    def _repairs(self, layout: CodeLayout) -> tuple[Tensor, Tensor]:
         """For each syndrome, the bits to flip back, and the bits that veto the result if any is set."""
         size = self.dtype.itemsize
         flips = np.zeros(self.check_mask + 1, f"u{size}")

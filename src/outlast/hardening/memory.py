@@ -56,6 +56,9 @@ def unsealed(model: nn.Module) -> Iterator[None]:
     """Let a `with` block write to a hardened model's weights by hand. Optimisers do not need this.
 
     Errors are corrected on the way in, and the new weights get their check bits on the way out.
+
+    Args:
+        model: A coded or guarded model, or a module that holds some. Any other is left as it is.
     """
     stores = [store for store in stores_of(model) if store.sealed]
     for store in stores:
@@ -94,7 +97,10 @@ def _fail_in_many_ways(stores: list[Store]) -> bool:
 
 
 class _Reading:
-    """A module's `method`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls."""
+    """A module's `method`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls.
+
+    Users' pickles refer to this class by name.
+    """
 
     def __init__(self, module: nn.Module, method: str) -> None:
         self.stores: list[Store] = []
@@ -113,22 +119,22 @@ class _Reading:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The compiler traces neither threads nor locks, and its graphs need none.
         reader = None if torch.compiler.is_dynamo_compiling() else get_ident()
-        readings = [(store, store.lend()) for store in self.stores if reader not in store.readers]
+        readings = [(store, store.read_for_pass()) for store in self.stores if reader not in store.readers]
         if not readings:
             return self._forward(args, kwargs)
         lock = nullcontext() if reader is None else _SHADOWS
         try:
             with lock:
                 for store, weights in readings:
-                    store.show(weights, reader)
+                    store.shadow(weights, reader)
             output = self._forward(args, kwargs)
             for store, weights in readings:
-                store.inspect(weights)
+                store.note_if_unwritten(weights)
             return output
         finally:
             with lock:
                 for store, _ in readings:
-                    store.hide(reader)
+                    store.unshadow(reader)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._replaced is not None:

@@ -1,11 +1,12 @@
 """Letting any optimiser train a protected model: its words are repaired before a step, and sealed after."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from outlast.faults.hooks import GlobalHook
 
 if TYPE_CHECKING:
     from outlast.hardening.stores import Store
@@ -14,15 +15,11 @@ _STORES: WeakSet[Store] = WeakSet()
 _OPTIMISERS: WeakSet[Optimizer] = WeakSet()
 
 
-def follow(store: Store) -> None:
+def track(store: Store) -> None:
     """Look after a store in the steps of every optimiser, for as long as it lives."""
-    _watch_optimisers()
+    _BEFORE_STEP.acquire()
+    finalize(store, _BEFORE_STEP.release, from_finalizer=True)
     _STORES.add(store)
-
-
-@cache
-def _watch_optimisers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
 
 
 def _stepped_by(optimiser: Optimizer) -> list[Store]:
@@ -59,3 +56,6 @@ def _in_mid_step(closure: Callable[[], Any], stores: list[Store]) -> Any:
 def _after_step(optimiser: Optimizer, *_: Any) -> None:
     for store in _stepped_by(optimiser):
         store.seal()
+
+
+_BEFORE_STEP = GlobalHook(register_optimizer_step_pre_hook, _before_step)

@@ -10,8 +10,8 @@ from outlast.errors import InputError
 from outlast.faults.components import CHECK_BITS
 from outlast.faults.words import within
 from outlast.hardening.cyclic import Code
-from outlast.hardening.screening import unsound
-from outlast.hardening.stepping import follow
+from outlast.hardening.stepping import track
+from outlast.hardening.syndromes import find_errors
 from outlast.layers import is_traced
 
 _NO_DECODER = (
@@ -33,13 +33,13 @@ class Store:
         self.scrub_every: float | None = None
         self.sealed = True
         self.readers: set[int | None] = set()  # The threads that are in a pass.
-        self._harmless_modes: set[bool] = set()  # Of `training`: those in which a pass wrote nothing.
-        self._on_trial: Tensor | None = None
-        follow(self)
+        self._read_only_modes: set[bool] = set()  # Of `training`: those in which a pass wrote nothing.
+        self._watched_copy: Tensor | None = None
+        track(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, readers=set(), _harmless_modes=set(), _on_trial=None)
-        follow(self)
+        vars(self).update(state, readers=set(), _read_only_modes=set(), _watched_copy=None)
+        track(self)
 
     @property
     def words(self) -> Tensor:
@@ -67,36 +67,36 @@ class Store:
             return weights + (finite - finite.detach())
         return weights
 
-    def lend(self) -> Tensor:
+    def read_for_pass(self) -> Tensor:
         """`read`, for a pass. A write would break the code, so a layer that may write gets a copy."""
         weights = self.read()
-        is_safe = self.code is None or not self.sealed or self.places[0][0].training in self._harmless_modes
-        if is_safe or weights is not self.words or not self._on_host():
+        is_safe = self.code is None or not self.sealed or self.places[0][0].training in self._read_only_modes
+        if is_safe or weights is not self.words or not self._can_inspect():
             return weights
         needs_gradient = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(needs_gradient):  # So that it counts writes.
-            self._on_trial = copy = weights.clone()
+            self._watched_copy = copy = weights.clone()
         return copy
 
-    def inspect(self, lent: Tensor) -> None:
+    def note_if_unwritten(self, weights: Tensor) -> None:
         """After a whole pass: if it left its copy alone, the next need none."""
         module, name = self.places[0]
-        was_tried = lent is self._on_trial is vars(module)[name]  # Another thread may have shown its own.
+        was_used = weights is self._watched_copy is vars(module)[name]  # Another thread's may shadow it.
         # A write through `.data` is not counted, and shows only in the values.
-        if was_tried and not lent._version and torch.equal(lent, self.words):
-            self._harmless_modes.add(module.training)
+        if was_used and not weights._version and torch.equal(weights, self.words):
+            self._read_only_modes.add(module.training)
 
-    def show(self, weights: Tensor, reader: int | None) -> None:
-        """Shadow the parameter with what it reads as, until every reader has called `hide`."""
+    def shadow(self, weights: Tensor, reader: int | None) -> None:
+        """Shadow the parameter with what it reads as, until every reader has called `unshadow`."""
         self.readers.add(reader)
         for module, name in self.places:
             module.__dict__[name] = weights
 
-    def hide(self, reader: int | None) -> None:
+    def unshadow(self, reader: int | None) -> None:
         """End one thread's pass."""
         self.readers.discard(reader)
         if not self.readers:
-            self._on_trial = None
+            self._watched_copy = None
             for module, name in self.places:
                 module.__dict__.pop(name, None)
 
@@ -109,7 +109,7 @@ class Store:
 
     def seal(self) -> None:
         """Take the words for new weights: hold them to the limit, and give them their check bits."""
-        self._harmless_modes.clear()  # A layer's constraint may bite on the new weights.
+        self._read_only_modes.clear()  # A layer's constraint may bite on the new weights.
         code, words = self.code if self.sealed else None, self.words.detach()
         weights = words if self.limit is None else words.clamp(-self.limit, self.limit)
         # One write, so that a pass in another thread meets no word that is half done.
@@ -120,10 +120,10 @@ class Store:
     def unsound(self) -> int:
         """The number of words that fail their check."""
         assert self.code is not None
-        if not self._on_host():
+        if not self._can_inspect():
             return int(self.syndromes().count_nonzero())
         stored = self.words.detach()
-        return len(unsound(self.code, stored, self._checks(stored)))
+        return len(find_errors(self.code, stored, self._checks(stored)))
 
     def syndromes(self) -> Tensor:
         """Each word's syndrome, in a vector."""
@@ -143,26 +143,30 @@ class Store:
                 "destroyed the code. Convert the model first, then harden it."
             )
         checks = self._checks(stored)
-        if not self._on_host():
+        if not self._can_inspect():
             return self.code.decode(stored, checks)
-        if not len(places := unsound(self.code, stored, checks)):
+        if not len(places := find_errors(self.code, stored, checks)):
             return stored
         index = torch.from_numpy(places)
-        return stored.put(index, self.code.decode(stored.take(index), checks.take(index)))
+        corrected = self.code.decode(stored.take(index), checks.take(index))
+        return stored.flatten().scatter(0, index, corrected).view_as(stored)
 
     def _guarded(self, weights: Tensor) -> Tensor:
         if self.limit is None:
             return weights
         reach = self.limit * (1 + self.code.rounding) if self.code else self.limit
-        if self._on_host() and within(weights, reach):
+        if self._can_inspect() and within(weights, reach):
             return weights
         return torch.where(weights.abs() <= reach, weights, 0)
 
     def _checks(self, stored: Tensor) -> Tensor:
         return stored if self.code is None or self.code.inline else self._parameter(CHECK_BITS)
 
-    def _on_host(self) -> bool:
-        """Whether the words can be looked at: not while tracing, nor where that would stall a device."""
+    def _can_inspect(self) -> bool:
+        """Whether the words can be looked at, to spare decoding and copying those that have no error.
+
+        They cannot while tracing, nor where that would stall a device.
+        """
         if is_traced():
             return False
         words = self.words

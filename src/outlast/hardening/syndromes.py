@@ -1,4 +1,4 @@
-"""Finding the unsound words of a coded tensor in one vectorised pass, so that sound ones need no copy."""
+"""Finding the words of a coded CPU tensor that have errors, in one compiled pass that copies nothing."""
 
 from collections.abc import Callable
 from functools import cache
@@ -15,7 +15,7 @@ _BLOCK = 2048  # Words whose syndromes stay in the first-level cache.
 _GROUP = 11  # Bits to a pass: few enough that the compiler unrolls them.
 
 
-def unsound(code: Code, values: Tensor, checks: Tensor) -> NDArray[np.int64]:
+def find_errors(code: Code, values: Tensor, checks: Tensor) -> NDArray[np.int64]:
     """The row-major places, in a CPU tensor, of the words whose syndrome is not 0."""
     words = as_words(values).numpy().ravel()
     stored = words if code.inline else checks.numpy().ravel()
@@ -38,10 +38,10 @@ def _groups(code: Code) -> tuple[NDArray[Any], NDArray[Any]]:
 def _compiled() -> Callable[..., NDArray[np.int64]]:
     import numba
 
-    return numba.njit(cache=True, nogil=True)(_screen)
+    return numba.njit(cache=True, nogil=True)(_check_syndromes)
 
 
-def _screen(
+def _check_syndromes(
     words: NDArray[Any], checks: NDArray[Any], mask: int, bits: NDArray[Any], columns: NDArray[Any]
 ) -> NDArray[np.int64]:
     word = words.dtype.type  # Numba widens every integer to 64 bits, which would halve the lanes.
