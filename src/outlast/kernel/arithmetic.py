@@ -1,4 +1,4 @@
-"""One network's forward pass, backward pass and step, in `Lanes`. `plan.Layout` describes the memory.
+"""One network's forward pass, backward pass and step, in `Lanes`. `plan.MemoryLayout` describes the memory.
 
 Loops over units advance a vector at a time. Lanes past a layer's last unit have a slope of 0, so no
 gradient comes from them.

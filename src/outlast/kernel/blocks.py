@@ -13,15 +13,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from outlast.kernel.failures import STRIKE, Fresh
 from outlast.kernel.patterns import Patterns
-from outlast.kernel.plan import GAINS, LANES, PLANES, WEIGHTS, Layout
-from outlast.kernel.settings import NO_FEEDBACK, WEIGHTED, Settings
+from outlast.kernel.plan import GAINS, LANES, PLANES, WEIGHTS, MemoryLayout
+from outlast.kernel.settings import NO_FEEDBACK, WEIGHTED, LoopSettings
 
 # Bounds on one compiled call, so that its row numbers stay in the cache and Ctrl-C is soon heard.
 _ROWS_PER_CALL, _WORK_PER_CALL = 2**18, 2**31
 _NO_STRIKES, _NO_ANSWERS = np.empty(0, STRIKE), np.empty((0, 0), np.float32)
 
 
-class Block(NamedTuple):
+class BlockArrays(NamedTuple):
     """The memory of one block. The lengths of the two `lanes` tell the compiler its width and span."""
 
     lanes: tuple[tuple[int, ...], ...]
@@ -48,7 +48,7 @@ class Stretch(NamedTuple):
 class Blocks:
     """Every run's `state` [blocks, planes, cells, lanes], its judge's `records`, and its failures to come."""
 
-    def __init__(self, layout: Layout, runs: int) -> None:
+    def __init__(self, layout: MemoryLayout, runs: int) -> None:
         self.layout, self.runs = layout, runs
         blocks = math.ceil(runs / layout.width)
         self.state = _aligned((blocks, len(PLANES), layout.members * layout.cells, layout.width), 0)
@@ -76,7 +76,7 @@ class Blocks:
         """[blocks, cells, lanes] as [runs, cells]."""
         return plane.transpose(0, 2, 1).reshape(-1, plane.shape[1])[: self.runs]
 
-    def present(self, settings: Settings, patterns: Patterns, start: int, until: int) -> None:
+    def present(self, settings: LoopSettings, patterns: Patterns, start: int, until: int) -> None:
         """Take every run from one time to another."""
         most = min(_ROWS_PER_CALL // self.layout.width, _WORK_PER_CALL // self.state[0, 0].size)
         steps = max(most // patterns.epoch, 1) * patterns.epoch
@@ -91,14 +91,14 @@ class Blocks:
 
         self._each(work)
 
-    def strike(self, settings: Settings, time: int) -> None:
+    def strike(self, settings: LoopSettings, time: int) -> None:
         """Put the failures up to `time` in force."""
         idle = Stretch(time, _NO_ANSWERS, np.empty((0, 1), np.int32), np.empty(0, bool))
         for block in range(len(self.state)):
             if len(due := self._due(block, time)):
                 self._call(settings, block, idle._replace(hits=due))
 
-    def answer(self, settings: Settings, patterns: Patterns, voices: range) -> NDArray[np.float32]:
+    def answer(self, settings: LoopSettings, patterns: Patterns, voices: range) -> NDArray[np.float32]:
         """[runs, voices, rows, outputs], where voice 0 is the judge and the others are the members."""
         count, outputs = len(patterns.table), self.layout.layers["units"][-1]
         stretch = Stretch(0, patterns.table, patterns.rows(slice(1), 0, count), patterns.teacher(0, count))
@@ -136,7 +136,7 @@ class Blocks:
             finally:
                 abandoned.set()
 
-    def _call(self, settings: Settings, block: int, stretch: Stretch) -> None:
+    def _call(self, settings: LoopSettings, block: int, stretch: Stretch) -> None:
         from outlast.kernel.loop import compiled, present
 
         memory, fresh = self._memory(block, columns=stretch.table.shape[1]), self.fresh
@@ -147,13 +147,13 @@ class Blocks:
         run = compiled(present, memory.lanes, judges, fresh is None)
         run(self.layout.layers, settings, memory, stretch, self.records[block] if judges else None, fresh)
 
-    def _memory(self, block: int, columns: int) -> Block:
+    def _memory(self, block: int, columns: int) -> BlockArrays:
         layout, state = self.layout, self.state[block].reshape(len(PLANES), -1)
 
         def ones(units: int) -> NDArray[np.float32]:
             return _aligned((units * layout.width,), 1)
 
-        return Block(
+        return BlockArrays(
             lanes=((0,) * layout.width, (0,) * layout.span),
             state=state,
             # A fresh failure is gone when the step is taken, so the whole step shows.

@@ -14,7 +14,7 @@ from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
-from outlast.kernel.plan import Dense, Layout, UnsuitableError, is_affine
+from outlast.kernel.plan import DenseNetwork, MemoryLayout, UnsuitableError, is_affine
 
 STRIKE = np.dtype([("time", "f8"), ("place", "i8"), ("on_weight", "i8"), ("gain", "f4"), ("offset", "f4")])
 _KINDS_DRAWN = 2**14  # A fault that varies, such as a mixture, is drawn from this many samples of it.
@@ -30,10 +30,10 @@ class Fresh(NamedTuple):
     offsets: NDArray[np.float32]
 
 
-def lasting_strikes(
+def permanent_strikes(
     model: nn.Module,
-    dense: Dense,
-    layout: Layout,
+    dense: DenseNetwork,
+    layout: MemoryLayout,
     schedules: Sequence[Schedule],
     weights: NDArray[np.float32],
 ) -> list[NDArray[np.void]]:
@@ -59,7 +59,7 @@ def lasting_strikes(
 
 
 def fresh_strikes(
-    model: nn.Module, dense: Dense, layout: Layout, wear: Wear, seeds: Sequence[int]
+    model: nn.Module, dense: DenseNetwork, layout: MemoryLayout, wear: Wear, seeds: Sequence[int]
 ) -> tuple[Fresh, set[str]]:
     """What it takes to resample `wear` in each run, and the sites that it strikes."""
     if not isinstance(wear.when, Exactly) or wear.fault.positions(32) is not None:
@@ -76,7 +76,7 @@ def fresh_strikes(
     return fresh, {group.site for group in groups}
 
 
-def _cells(dense: Dense, layout: Layout, site: str, name: str) -> NDArray[np.intp]:
+def _cells(dense: DenseNetwork, layout: MemoryLayout, site: str, name: str) -> NDArray[np.intp]:
     if site == "activation" or name not in dense.tensors:
         raise UnsuitableError(
             f"The kernel has faults in the networks' weights and nodes, but not in {name!r}."

@@ -71,7 +71,7 @@ def shuffle(seeds: Any, firsts: Any, first_epoch: int, rows: Any, states: Any) -
 
 @inlined
 def _strike(state: Any, hit: Any) -> None:
-    """Put a lasting failure in force. `CLEAN` is what the weight would be, as of when it read `SHOWN`."""
+    """Put a permanent failure in force. `CLEAN` is what the weight would be, as of when it read `SHOWN`."""
     place, gain = hit.place, state[GAINS, hit.place]
     if hit.on_weight and gain != 0:
         state[CLEAN, place] += (state[WEIGHTS, place] - state[SHOWN, place]) / gain

@@ -13,10 +13,19 @@ from outlast.errors import InputError, require_choice, require_count, require_po
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
 from outlast.kernel.blocks import Blocks
-from outlast.kernel.failures import fresh_strikes, lasting_strikes
+from outlast.kernel.failures import fresh_strikes, permanent_strikes
 from outlast.kernel.patterns import Patterns
-from outlast.kernel.plan import CLEAN, GAINS, SHOWN, WEIGHTS, Dense, UnsuitableError, lanes_for, lay_out
-from outlast.kernel.settings import FEEDBACKS, JUDGES, LOSSES, Learning, Settings
+from outlast.kernel.plan import (
+    CLEAN,
+    GAINS,
+    SHOWN,
+    WEIGHTS,
+    DenseNetwork,
+    UnsuitableError,
+    lanes_for,
+    lay_out,
+)
+from outlast.kernel.settings import FEEDBACKS, JUDGES, LOSSES, Learning, LoopSettings
 
 _NOT_BOTH = "The kernel cannot combine lasting and resampled failures."
 
@@ -44,7 +53,7 @@ class Networks:
         self.loss = loss
         self.time = 0
         self._model = models[0]
-        self._dense = dense = Dense.of(self._model)
+        self._dense = dense = DenseNetwork.of(self._model)
         self.inputs, self.units = dense.shape[0][0], dense.shape[-1][1]
         self._layout = lay_out(dense.shape, dense.members, *lanes_for(dense, self.runs))
         self._cells = np.concatenate(self._layout.weight_cells)
@@ -76,7 +85,7 @@ class Networks:
         self._require_one_each("schedules", len(schedules))
         if self._blocks.fresh is not None:
             raise UnsuitableError(f"{_NOT_BOTH} Call resample(None) first.")
-        pending = lasting_strikes(self._model, self._dense, self._layout, schedules, self._plane(WEIGHTS))
+        pending = permanent_strikes(self._model, self._dense, self._layout, schedules, self._plane(WEIGHTS))
         for strikes in pending:
             strikes["time"] += self.time
         self._blocks.pending = pending
@@ -139,9 +148,12 @@ class Networks:
         for dense, numbers in zip(read.values(), self.weights(), strict=True):
             dense.write(numbers)
 
-    def _read(self, models: Sequence[nn.Module]) -> dict[nn.Module, Dense]:
+    def _read(self, models: Sequence[nn.Module]) -> dict[nn.Module, DenseNetwork]:
         first = self._dense
-        read = {model: first if model is self._model else Dense.of(model) for model in dict.fromkeys(models)}
+        read = {
+            model: first if model is self._model else DenseNetwork.of(model)
+            for model in dict.fromkeys(models)
+        }
         if any(own.shape != first.shape or list(own.tensors) != list(first.tensors) for own in read.values()):
             raise UnsuitableError("The kernel takes runs whose networks all have the same shape and names.")
         return read
@@ -163,9 +175,9 @@ class Networks:
             self._require_one_each("orders", patterns.runs)
         return patterns
 
-    def _settings(self, learning: Learning | None = None) -> Settings:
+    def _settings(self, learning: Learning | None = None) -> LoopSettings:
         require_choice("judge", self.judge, JUDGES)
-        settings = Settings(
+        settings = LoopSettings(
             members=self._layout.members,
             cells=self._layout.cells,
             units=self._layout.units,

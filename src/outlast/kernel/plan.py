@@ -48,7 +48,7 @@ Shape = tuple[tuple[int, int, Activation], ...]  # Each layer's inputs, units an
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseNetwork:
     """A model as the kernel sees it: `members` networks of one `shape`, and each one's weights and biases."""
 
     shape: Shape
@@ -56,7 +56,7 @@ class Dense:
     tensors: dict[str, Tensor]
 
     @classmethod
-    def of(cls, model: nn.Module) -> Dense:
+    def of(cls, model: nn.Module) -> DenseNetwork:
         """Read an nn.Sequential, or a module that holds several alike, such as an nn.ModuleList."""
         shapes: list[Shape] = []
         tensors: dict[str, Tensor] = {}
@@ -126,7 +126,7 @@ _LAYER = np.dtype(
 
 
 @dataclass(frozen=True)
-class Layout:
+class MemoryLayout:
     """A vector holds `width` runs or `span` units. Each member has `cells` cells and `units` values."""
 
     width: int
@@ -135,11 +135,11 @@ class Layout:
     layers: NDArray[np.void]
     cells: int
     units: int
-    weight_cells: list[NDArray[np.intp]]  # For each tensor of a `Dense`, the cell of each element.
+    weight_cells: list[NDArray[np.intp]]  # For each tensor of a `DenseNetwork`, the cell of each element.
     node_cells: list[NDArray[np.intp]]  # For each tensor, the cell of each unit in its layer.
 
 
-def lanes_for(dense: Dense, runs: int) -> tuple[int, int]:
+def lanes_for(dense: DenseNetwork, runs: int) -> tuple[int, int]:
     """The width and span that should be fastest, by rough costs of a step in nanoseconds."""
     sizes = [(inputs + 1, units) for inputs, units, _ in dense.shape]
     weights = sum(fan * units for fan, units in sizes)
@@ -154,7 +154,7 @@ def lanes_for(dense: Dense, runs: int) -> tuple[int, int]:
 
 
 @cache
-def lay_out(shape: Shape, members: int, width: int, span: int) -> Layout:
+def lay_out(shape: Shape, members: int, width: int, span: int) -> MemoryLayout:
     """Give every number its place."""
     padded = [math.ceil(units / span) * span for _, units, _ in shape]
     first_node = sum((inputs + 1) * room for (inputs, _, _), room in zip(shape, padded, strict=True))
@@ -170,7 +170,7 @@ def lay_out(shape: Shape, members: int, width: int, span: int) -> Layout:
         cell += fan * room
         unit += room + span
     cells = first_node + unit
-    return Layout(
+    return MemoryLayout(
         width,
         span,
         members,

@@ -28,7 +28,7 @@ class Pointer(types.Type):
 
 
 @register_model(Pointer)
-class _Model(models.PrimitiveModel):
+class _PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer: Pointer) -> None:
         super().__init__(manager, pointer, ir.FloatType().as_pointer())
 

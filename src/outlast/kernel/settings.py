@@ -46,7 +46,7 @@ class Learning:
                 require_positive(name, getattr(self, name))
 
 
-class Settings(NamedTuple):
+class LoopSettings(NamedTuple):
     """The scalar arguments of the compiled loop. The defaults learn nothing."""
 
     members: int
