@@ -1,6 +1,8 @@
 import copy
 import pickle
 import struct
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pandas as pd
 import pytest
@@ -8,10 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim import optimizer
 
 import outlast
 from outlast import Exactly, InputError, Schedule, Wear, damage
 from outlast.faults.kinds import PRESETS
+from outlast.faults.weights import WeightFaults
 
 
 def network():
@@ -29,7 +33,8 @@ def bits(model):
 
 def hooks(model):
     on_modules = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
-    return on_modules + sum(len(p._backward_hooks or ()) for p in model.parameters())
+    on_weights = sum(len(p._backward_hooks or ()) for p in model.parameters())
+    return on_modules + on_weights + len(optimizer._global_optimizer_post_hooks)
 
 
 def by_hand(model, _):
@@ -332,6 +337,94 @@ def test_a_gpu_suffers_the_same_faults(fault):
             on_gpu.state_dict(), model.state_dict(), check_device=False, equal_nan=True
         )
     assert bits(on_gpu) == bits(model)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("fault", PRESETS)
+def test_training_on_a_gpu_never_waits_for_it(fault):
+    model, x = network().cuda(), torch.ones(2, 20).cuda()
+    step = torch.optim.SGD(model.parameters(), 0.01).step
+    with damage(model, Wear(fault, when=Exactly(fraction=0.3)).sample(model, horizon=5)) as damaged:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for time in range(6):
+                damaged.advance(time)
+                model(x).sum().backward()
+                step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert damaged.failed > 0
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "by hand", "without gradients"])
+@pytest.mark.parametrize("fault", ["stuck", "weakened", "noise", "drift", "stuckbit"])
+def test_settling_only_after_writes_equals_settling_before_every_pass(fault, optimiser, monkeypatch):
+    def states():
+        model = network()
+        step, closure = OPTIMISERS[optimiser](model, model.parameters()), closure_for(model)
+        kind = outlast.StuckBit(bits=range(23)) if fault == "stuckbit" else fault
+        with damage(model, Wear(kind, when=Exactly(fraction=0.3)).sample(model, horizon=5)) as damaged:
+            for time in range(7):
+                damaged.advance(time)
+                step(closure)
+                for _ in range(2):
+                    model(torch.ones(1, 20))
+                    yield bits(model)
+        yield bits(model)
+
+    watched = list(states())
+    monkeypatch.setattr(WeightFaults, "_fingerprint", lambda _: None)  # As on every device but the CPU.
+    assert list(states()) == watched
+
+
+def test_blocks_come_and_go_while_another_thread_trains():
+    model, other, is_done = network(), network(), Event()
+    schedule, before = Wear("dead", when=Exactly(5)).sample(model), bits(model)
+    optimiser = torch.optim.SGD(other.parameters(), 0.01)
+
+    def train():
+        while not is_done.is_set():
+            optimiser.step()
+
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train)
+        try:
+            for _ in range(50):
+                with damage(model, schedule):
+                    pass
+        finally:
+            is_done.set()
+    training.result()
+    assert (bits(model), hooks(model)) == (before, 0)
+
+
+def test_a_block_may_end_while_another_thread_is_in_a_global_hook_of_the_users():
+    model, is_inside, has_ended = network(), Event(), Event()
+    schedule = Wear("dead", when=Exactly(5)).sample(model)
+
+    def wait(*_):
+        is_inside.set()
+        assert has_ended.wait(60)
+
+    with optimizer.register_optimizer_step_post_hook(wait), ThreadPoolExecutor(1) as pool:
+        with damage(model, schedule):
+            stepping = pool.submit(torch.optim.SGD(network().parameters(), 0.01).step)
+            assert is_inside.wait(60)
+        has_ended.set()
+        stepping.result()
+    with damage(model, schedule):
+        pass
+    assert hooks(model) == 0
+
+
+@pytest.mark.parametrize("fault", ["dead", "weakened"])
+def test_a_model_converted_inside_gets_its_clean_weights_back(fault):
+    model = network()
+    with damage(model, Wear(fault, when=Exactly(100)).sample(model)):
+        model.double()
+        with pytest.raises(InputError, match="Convert the model first"):
+            model(torch.ones(1, 20).double())
+    assert bits(model) == bits(network().double())
 
 
 def test_loading_clean_weights_does_not_mend_a_dead_link():

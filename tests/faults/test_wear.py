@@ -64,6 +64,12 @@ def test_components_are_counted_by_kind(on, count):
     assert Wear("dead", on).components(lopsided()) == count
 
 
+def test_weights_is_another_word_for_links():
+    weights, links = (Wear("dead", (on, "biases"), Exactly(50)) for on in ("weights", "links"))
+    assert weights == links
+    assert weights.sample(lopsided()) == links.sample(lopsided())
+
+
 def test_patterns_narrow_the_selection():
     assert Wear("dead", match="2").components(lopsided()) == 100
     assert Wear("dead", "parameters", match="*.weight", exclude="0").components(lopsided()) == 200

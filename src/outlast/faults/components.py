@@ -14,6 +14,7 @@ from outlast.faults.words import storage, width
 
 PARTS = {
     "links": ("links",),
+    "weights": ("links",),
     "biases": ("biases",),
     "gains": ("gains",),
     "parameters": ("links", "biases", "gains"),

@@ -11,7 +11,7 @@ class GlobalHook:
     """Registers `hook` at the first `acquire`, and removes it at the last `release`.
 
     A step walks PyTorch's table of global hooks with no lock, and raises if the table changes before the walk
-    reaches its last hook. A table of one hook is therefore safe to change at any time, so all users share one.
+    reaches its last hook. A table of one hook is safe to change at any time, so all users share one.
     """
 
     def __init__(self, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]) -> None:

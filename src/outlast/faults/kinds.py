@@ -40,7 +40,11 @@ class Fault(ABC):
     @staticmethod
     @abstractmethod
     def effect(failures: AnyFailures) -> Mapping[str, Any]:
-        """The fields of `records.Hits` that these failures set."""
+        """The fields of `records.Hits` that these failures set.
+
+        Args:
+            failures: A table, indexed by column name, with a row for each failure of this kind.
+        """
 
 
 KINDS: dict[str, type[Fault]] = {}
@@ -60,7 +64,11 @@ class Dead(Fault):
 
 @dataclass(frozen=True)
 class Stuck(Fault):
-    """The component is `value` for good."""
+    """The component is `value` for good.
+
+    Args:
+        value: What it reads. In a quantised tensor, an integer code.
+    """
 
     value: float
 
@@ -82,7 +90,11 @@ class Stuck(Fault):
 
 @dataclass(frozen=True)
 class Saturated(Fault):
-    """The component is stuck at ± its tensor's largest healthy magnitude: at `sign`, or either if None."""
+    """The component is stuck at ± its tensor's largest healthy magnitude.
+
+    Args:
+        sign: -1, 1, or None for either with equal chance.
+    """
 
     sign: int | None = None
 
@@ -104,7 +116,11 @@ class Saturated(Fault):
 
 @dataclass(frozen=True)
 class Weakened(Fault):
-    """The component passes only `1 - degree` of its value, for good. A pair draws degrees uniformly."""
+    """The component passes only `1 - degree` of its value, for good.
+
+    Args:
+        degree: From 0 to 1, or a pair between which each failure draws its own uniformly.
+    """
 
     degree: float | tuple[float, float] = 0.5
 
@@ -126,7 +142,11 @@ class Weakened(Fault):
 
 @dataclass(frozen=True)
 class Noise(Fault):
-    """The component moves once, by a normal step of `std` times its tensor's largest healthy magnitude."""
+    """The component moves once, by a normal step of `std` times its tensor's largest healthy magnitude.
+
+    Args:
+        std: The step's standard deviation, as a share of that magnitude.
+    """
 
     std: float = 0.1
 
@@ -149,7 +169,10 @@ class Noise(Fault):
 class Drift(Fault):
     """From its failure on, the component fades as `(1 + age / timescale) ** -exponent`.
 
-    Each component draws its own exponent from a normal of deviation `spread`, cut off at 0.
+    Args:
+        exponent: The mean exponent.
+        spread: The standard deviation of the normal from which each draws its exponent, cut off at 0.
+        timescale: The age at which fading sets in, in the horizon's unit.
     """
 
     exponent: float = 0.06
@@ -198,7 +221,11 @@ def _bit_masks(failures: AnyFailures) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class BitFlip(_BitFault):
-    """One stored bit flips once; a later write replaces it. Bit 0 is the least significant."""
+    """One stored bit flips once; a later write replaces it. Bit 0 is the least significant.
+
+    Args:
+        bits: The positions that can fail, or None for all.
+    """
 
     bits: Iterable[int] | None = None
 
@@ -212,7 +239,12 @@ class BitFlip(_BitFault):
 
 @dataclass(frozen=True)
 class StuckBit(_BitFault):
-    """One stored bit reads `value` for good: 0, 1, or either if None."""
+    """One stored bit reads `value` for good. Bit 0 is the least significant.
+
+    Args:
+        value: 0, 1, or None for either with equal chance.
+        bits: The positions that can fail, or None for all.
+    """
 
     value: int | None = None
     bits: Iterable[int] | None = None
@@ -237,7 +269,11 @@ class StuckBit(_BitFault):
 
 @dataclass(frozen=True, init=False)
 class Mixture(Fault):
-    """Each failure is one of several faults, drawn in proportion to `shares`."""
+    """Each failure is one of several faults, drawn in proportion to `shares`.
+
+    Args:
+        shares: A positive weight for each fault. All must strike whole numbers, or the same bits.
+    """
 
     shares: tuple[tuple[Fault, float], ...]
 

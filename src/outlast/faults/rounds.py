@@ -78,7 +78,7 @@ def _with_stuck_numbers_as_bits(hits: Hits, dtype: torch.dtype) -> Hits:
     bitwise = hits.copy()
     if (is_stuck := hits.packed("gain") == 0).any():
         offset, flip, hold, held = (hits.packed(name) for name in ("offset", "flip", "hold", "held"))
-        value = as_words(stored_as(torch.tensor(offset), dtype)).numpy()
+        value = as_words(stored_as(torch.tensor(offset), dtype)).numpy() if hits.uses("offset") else 0
         bitwise["held"] = np.where(is_stuck, (value ^ flip) & ~hold | held, held)
         bitwise["hold"] = np.where(is_stuck, -1, hold)
     if not is_analog(hits).any():

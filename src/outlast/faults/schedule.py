@@ -34,13 +34,21 @@ _SHAPES = "# masks "
 
 
 class Schedule:
-    """Failures, one to a row. Rows keep the order that they were given in, and `+` joins schedules."""
+    """Failures, one to a row. Rows keep the order that they were given in, and `+` joins schedules.
+
+    Get one from `Wear.sample`, `from_frame`, `from_map` or `load`.
+
+    Args:
+        failures: The rows, as an array of `records.FAILURE`.
+        names: The names that the rows' `tensor` numbers stand for.
+        shapes: The name and shape of each mask that it was read from, which a model's tensors must match.
+    """
 
     def __init__(self, failures: Failures, names: Sequence[str], shapes: Shapes = ()) -> None:
         self.failures = failures
         self._table: AnyFailures = failures  # The same failures, in any order.
         self.names = tuple(names)
-        self.shapes = shapes  # Of the masks that it was read from, which the model's tensors must match.
+        self.shapes = shapes
 
     def __len__(self) -> int:
         return len(self._table)
@@ -59,7 +67,11 @@ class Schedule:
 
     @staticmethod
     def join(schedules: Sequence[Schedule]) -> Schedule:
-        """The rows of one schedule after another."""
+        """The rows of one schedule after another.
+
+        Args:
+            schedules: Those to join, in order.
+        """
         every_name = [name for schedule in schedules for name in schedule.names]
         places = {name: place for place, name in enumerate(dict.fromkeys(every_name))}
         # As plain bytes the records are copied whole, and not field by field.
@@ -100,14 +112,24 @@ class Schedule:
 
     @staticmethod
     def from_frame(frame: pd.DataFrame) -> Schedule:
-        """Read the columns of `to_frame`. It needs tensor, index, fault and those that the faults use."""
+        """Read a table with the columns of `to_frame`.
+
+        Args:
+            frame: A row for each failure. It needs tensor, index, fault and the columns that its faults use.
+        """
         from outlast.faults.frames import read_frame
 
         return Schedule(*read_frame(frame))
 
     @staticmethod
     def from_map(failed: Mapping[str, ArrayLike], fault: Fault | str = "dead", seed: int = 0) -> Schedule:
-        """A measured fault map: for each state-dict name, a mask in the tensor's shape. All fail at once."""
+        """A measured fault map, in which all fail at once.
+
+        Args:
+            failed: For each state-dict name, a mask of the failed elements, in the tensor's shape or flat.
+            fault: How they fail: any fault on whole numbers, or its preset's name.
+            seed: Fixes what the fault draws, such as signs.
+        """
         fault = as_fault(fault)
         if fault.positions(64) is not None:
             raise InputError("A mask does not say which bits failed; use Schedule.from_frame.")

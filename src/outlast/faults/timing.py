@@ -11,15 +11,26 @@ from outlast.errors import InputError, require_between, require_count, require_p
 
 
 class Timing(ABC):
-    """A law for the times at which a model's components fail."""
+    """A law for the times at which a model's components fail. A subclass gives `times` and `expected`."""
 
     @abstractmethod
     def times(self, components: int, horizon: float, rng: np.random.Generator) -> NDArray[np.float64]:
-        """Failure times in [0, horizon] and in random order, at most one for each component."""
+        """Failure times in [0, horizon] and in random order, at most one for each component.
+
+        Args:
+            components: How many can fail.
+            horizon: The length of the service.
+            rng: The only source of chance, so that a seed fixes the schedule.
+        """
 
     @abstractmethod
     def expected(self, components: int, horizon: float) -> float:
-        """About how many fail by the horizon."""
+        """About how many fail by the horizon.
+
+        Args:
+            components: How many can fail.
+            horizon: The length of the service.
+        """
 
     def resized(self, ratio: float) -> Timing:
         """The law that gives a model with `ratio` times the components the same rate per component."""
@@ -28,7 +39,12 @@ class Timing(ABC):
 
 @dataclass(frozen=True)
 class Exactly(Timing):
-    """A fixed `count` or `fraction` fails, at uniform times: a Poisson process, given its count."""
+    """A fixed `count` or `fraction` fails, at uniform times: a Poisson process, given its count.
+
+    Args:
+        count: How many components fail.
+        fraction: In place of a count, the share of components that fail, from 0 to 1.
+    """
 
     count: int | None = None
     _: KW_ONLY
@@ -67,7 +83,9 @@ class Exactly(Timing):
 class Poisson(Timing):
     """Failures arrive at `rate` per unit of time in the whole model, until no component is left.
 
-    With `per_component`, each surviving component fails at `rate`.
+    Args:
+        rate: The mean number of failures for each input served, or each training step.
+        per_component: Whether `rate` is that of each surviving component, and not of the model.
     """
 
     rate: float
@@ -100,7 +118,12 @@ class Poisson(Timing):
 
 @dataclass(frozen=True)
 class FIT(Timing):
-    """Each component fails `rate` times in 10⁹ hours, and the horizon stands for a mission of `hours`."""
+    """Each component fails `rate` times in 10⁹ hours, and the horizon stands for a mission of `hours`.
+
+    Args:
+        rate: Failures in 10⁹ hours for each component. Divide a figure per megabit by 2²⁰.
+        hours: The length of the mission.
+    """
 
     rate: float
     hours: float
@@ -118,7 +141,12 @@ class FIT(Timing):
 
 @dataclass(frozen=True)
 class Weibull(Timing):
-    """Each component lives a Weibull time: 63% have failed by `scale`, and a `shape` above 1 is wear-out."""
+    """Each component lives a Weibull time: 63% have failed by `scale`, and a `shape` above 1 is wear-out.
+
+    Args:
+        scale: The characteristic life, in the horizon's unit.
+        shape: Under 1, failures come early; at 1, at a constant rate; above 1, ever faster.
+    """
 
     scale: float
     shape: float = 2.0

@@ -21,10 +21,17 @@ type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
 
 @dataclass(frozen=True, init=False)
 class Wear:
-    """What breaks (`fault`), where (`on`, narrowed by the name patterns `match` and `exclude`) and `when`.
+    """What breaks, where and when.
 
-    `on` is "links", "biases", "gains", "parameters" (those three), "nodes", or several of them.
     Under a bit fault each bit is a component, so a fraction is a bit error rate.
+
+    Args:
+        fault: A `Fault`, or a preset's name such as "dead", "stuck" or "bitflip".
+        on: "links" (or "weights"), "biases", "gains", "parameters" (those three), "nodes", or several.
+        when: A `Timing`. Calls that choose their own rates, such as `sweep`, need none.
+        match: Only tensors whose state-dict names fit these patterns, with `*` and `?`. A module's name
+            covers all that it holds.
+        exclude: No tensors whose names fit these patterns.
 
     >>> import outlast, torch
     >>> wear = outlast.Wear(outlast.Dead(), on="links", when=outlast.Exactly(fraction=0.5))
@@ -51,7 +58,7 @@ class Wear:
             raise InputError(f"`when` must be Exactly, Poisson, FIT or Weibull; got {when!r}.")
         vars(self).update(
             fault=as_fault(fault),
-            on=_several(on),
+            on=tuple("links" if part == "weights" else part for part in _several(on)),
             when=when,
             match=_several(match),
             exclude=_several(exclude),
@@ -78,20 +85,41 @@ class Wear:
         return self.fault.positions(group.width)
 
     def components(self, model: nn.Module) -> int:
-        """How many components of the model can fail."""
+        """How many components of the model can fail.
+
+        Args:
+            model: The module whose components count.
+        """
         return sum(self._components_in(group) for group in self.groups(model))
 
     def expected(self, model: nn.Module, horizon: float = 0) -> float:
-        """About how many failures a sample would hold."""
+        """About how many failures a sample would hold.
+
+        Args:
+            model: The module whose components count.
+            horizon: The length of the service, in inputs served or training steps.
+        """
         return self._timing().expected(self.components(model), horizon)
 
     def at_rate_of(self, reference: nn.Module, model: nn.Module) -> Wear:
-        """The wear that gives `model` the rate per component that this one gives `reference`."""
+        """The wear that gives `model` the rate per component that this one gives `reference`.
+
+        Args:
+            reference: The module that this wear's counts and rates are meant for.
+            model: A module of another size.
+        """
         ratio = self.components(model) / self.components(reference)
         return self if self.when is None else replace(self, when=self.when.resized(ratio))
 
     def sample(self, model: nn.Module, horizon: float = 0, seed: Seed = 0) -> Schedule:
-        """Draw the failures up to `horizon`, uniformly over components and none twice. No weight is read."""
+        """Draw the failures up to `horizon`, uniformly over components and none twice. No weight is read.
+
+        Args:
+            model: The module that fails. It may be on the meta device.
+            horizon: The length of the service, in inputs served or training steps.
+                At 0, everything fails at once.
+            seed: Anything that `numpy.random.default_rng` takes. It fixes the schedule.
+        """
         return self.draw(self.groups(model), horizon, seed)
 
     def draw(self, groups: Sequence[Group], horizon: float, seed: Seed) -> Schedule:
