@@ -19,6 +19,7 @@ from .faults.schedule import Schedule as Schedule
 from .faults.timing import FIT as FIT
 from .faults.timing import Exactly as Exactly
 from .faults.timing import Poisson as Poisson
+from .faults.timing import Timing as Timing
 from .faults.timing import Weibull as Weibull
 from .faults.wear import Wear as Wear
 from .files.data import load_data as load_data

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from outlast.faults.kinds import Fault
 
 _OUTCOME, _STOP = "What counts as a change", "When to stop"
-_ON = "activations; or links, biases, gains, parameters or nodes, with commas."
+_ON = "activations; or links (or weights), biases, gains, parameters or nodes, with commas."
 
 
 @dataclass(frozen=True)

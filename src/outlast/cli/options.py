@@ -94,7 +94,8 @@ class Subject:
 # Typer does not look through a `type` statement.
 Fault = Annotated[str, option(FAILURES, "NAME", _FAULT)]
 On = Annotated[
-    str, option(FAILURES, "PARTS", "links, biases, gains, parameters or nodes, with commas between.")
+    str,
+    option(FAILURES, "PARTS", "links (or weights), biases, gains, parameters or nodes, with commas between."),
 ]
 Match = Annotated[
     list[str] | None, option(FAILURES, "PATTERN", "Strike only tensors so named. May be repeated.")

@@ -46,6 +46,9 @@ def scrub(model: nn.Module) -> int:
     """Correct a coded model's stored words in place, and return the number that had errors.
 
     A word that is past correcting becomes 0 for good.
+
+    Args:
+        model: A model that was hardened with spare-bits or secded.
     """
     if not (coded := [store for store in stores_of(model) if store.code is not None]):
         raise InputError("The model has no code to scrub with. Harden it with spare-bits or secded.")

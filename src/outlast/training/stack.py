@@ -1,4 +1,4 @@
-"""Dense networks of one shape as one vector, with back-propagation written out.
+"""DenseNetwork networks of one shape as one vector, with back-propagation written out.
 
 On networks this small, autograd's bookkeeping takes about as long as the arithmetic.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from outlast.kernel.plan import Activation, Dense
+from outlast.kernel.plan import Activation, DenseNetwork
 
 # Each named loss has the gradient `reading(outputs) - targets`.
 _READINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,7 +35,7 @@ class _Layer(NamedTuple):
 class Stack:
     """A copy of some models' `weights`, so that failures and the optimiser take one operation each."""
 
-    def __init__(self, networks: Sequence[Dense], activations: Sequence[Activation]) -> None:
+    def __init__(self, networks: Sequence[DenseNetwork], activations: Sequence[Activation]) -> None:
         alike = list(zip(*(network.tensors.values() for network in networks), strict=True))
         self._parameters = [parameter for parameters in alike for parameter in parameters]
         self.weights = torch.cat([parameter.detach().flatten() for parameter in self._parameters])

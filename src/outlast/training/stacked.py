@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from outlast.faults.records import merged
 from outlast.faults.targets import locate
 from outlast.faults.weights import WeightFaults
-from outlast.kernel.plan import Dense, UnsuitableError
+from outlast.kernel.plan import DenseNetwork, UnsuitableError
 from outlast.products import LARGE_PRODUCT
 from outlast.training.course import Course, Replica
 from outlast.training.descent import Descent
@@ -32,7 +32,7 @@ def train_stacked(replicas: list[Replica], course: Course) -> list[Replica]:
 
 
 def _train_group(replicas: list[Replica], course: Course, rule: Adam | Backprop) -> None:
-    networks = [Dense.of(each.model) for each in replicas]
+    networks = [DenseNetwork.of(each.model) for each in replicas]
     shape, *others = {network.shape for network in networks}
     inputs, units, activations = zip(*shape, strict=True)
     if others or any(each.slope < 0 for each in activations):
@@ -54,8 +54,8 @@ def _train_group(replicas: list[Replica], course: Course, rule: Adam | Backprop)
                 for failures in fresh:
                     struck.enter_context(failures.strike(by_hooks=False))
                 stack.differentiate(*batch, table.loss)
-            if lasting and lasting.changes_gradient:
-                lasting.scale_gradient(stack.gradient, in_place=True)
+            if lasting:
+                stack.gradient.copy_(lasting.scale_gradient(stack.gradient))
             descent.prepare(step)
             optimiser.descend()
             descent.clip()
