@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from outlast.errors import InputError, require_between, require_choice, require_count, require_positive
@@ -41,7 +40,11 @@ class Fault(ABC):
     @staticmethod
     @abstractmethod
     def effect(failures: AnyFailures) -> Mapping[str, Any]:
-        """The fields of `records.Hits` that these failures set."""
+        """The fields of `records.Hits` that these failures set.
+
+        Args:
+            failures: A table, indexed by column name, with a row for each failure of this kind.
+        """
 
 
 KINDS: dict[str, type[Fault]] = {}
@@ -61,7 +64,11 @@ class Dead(Fault):
 
 @dataclass(frozen=True)
 class Stuck(Fault):
-    """The component is `value` for good."""
+    """The component is `value` for good.
+
+    Args:
+        value: What it reads. In a quantised tensor, an integer code.
+    """
 
     value: float
 
@@ -83,7 +90,11 @@ class Stuck(Fault):
 
 @dataclass(frozen=True)
 class Saturated(Fault):
-    """The component is stuck at ± its tensor's largest healthy magnitude: at `sign`, or either if None."""
+    """The component is stuck at ± its tensor's largest healthy magnitude.
+
+    Args:
+        sign: -1, 1, or None for either with equal chance.
+    """
 
     sign: int | None = None
 
@@ -105,7 +116,11 @@ class Saturated(Fault):
 
 @dataclass(frozen=True)
 class Weakened(Fault):
-    """The component passes only `1 - degree` of its value, for good. A pair draws degrees uniformly."""
+    """The component passes only `1 - degree` of its value, for good.
+
+    Args:
+        degree: From 0 to 1, or a pair between which each failure draws its own uniformly.
+    """
 
     degree: float | tuple[float, float] = 0.5
 
@@ -127,7 +142,11 @@ class Weakened(Fault):
 
 @dataclass(frozen=True)
 class Noise(Fault):
-    """The component moves once, by a normal step of `std` times its tensor's largest healthy magnitude."""
+    """The component moves once, by a normal step of `std` times its tensor's largest healthy magnitude.
+
+    Args:
+        std: The step's standard deviation, as a share of that magnitude.
+    """
 
     std: float = 0.1
 
@@ -139,9 +158,7 @@ class Noise(Fault):
 
     def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
         super().draw(failures, rng)
-        generator = torch.Generator().manual_seed(int(rng.integers(2**32)))  # Three times as fast as NumPy's.
-        steps = torch.from_numpy(np.empty(len(failures), np.float32))
-        failures["value"] = steps.normal_(0, self.std, generator=generator).numpy()
+        failures["value"] = rng.normal(0, self.std, len(failures))
 
     @staticmethod
     def effect(failures: AnyFailures) -> Mapping[str, Any]:
@@ -152,7 +169,10 @@ class Noise(Fault):
 class Drift(Fault):
     """From its failure on, the component fades as `(1 + age / timescale) ** -exponent`.
 
-    Each component draws its own exponent from a normal of deviation `spread`, cut off at 0.
+    Args:
+        exponent: The mean exponent.
+        spread: The standard deviation of the normal from which each draws its exponent, cut off at 0.
+        timescale: The age at which fading sets in, in the horizon's unit.
     """
 
     exponent: float = 0.06
@@ -201,7 +221,11 @@ def _bit_masks(failures: AnyFailures) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class BitFlip(_BitFault):
-    """One stored bit flips once; a later write replaces it. Bit 0 is the least significant."""
+    """One stored bit flips once; a later write replaces it. Bit 0 is the least significant.
+
+    Args:
+        bits: The positions that can fail, or None for all.
+    """
 
     bits: Iterable[int] | None = None
 
@@ -215,7 +239,12 @@ class BitFlip(_BitFault):
 
 @dataclass(frozen=True)
 class StuckBit(_BitFault):
-    """One stored bit reads `value` for good: 0, 1, or either if None."""
+    """One stored bit reads `value` for good. Bit 0 is the least significant.
+
+    Args:
+        value: 0, 1, or None for either with equal chance.
+        bits: The positions that can fail, or None for all.
+    """
 
     value: int | None = None
     bits: Iterable[int] | None = None
@@ -240,7 +269,11 @@ class StuckBit(_BitFault):
 
 @dataclass(frozen=True, init=False)
 class Mixture(Fault):
-    """Each failure is one of several faults, drawn in proportion to `shares`."""
+    """Each failure is one of several faults, drawn in proportion to `shares`.
+
+    Args:
+        shares: A positive weight for each fault. All must strike whole numbers, or the same bits.
+    """
 
     shares: tuple[tuple[Fault, float], ...]
 
@@ -261,8 +294,7 @@ class Mixture(Fault):
         return first
 
     def draw(self, failures: AnyFailures, rng: np.random.Generator) -> None:
-        ends = np.cumsum([share for _, share in self.shares[:-1]])
-        choice = sum(np.less.outer(ends, rng.random(len(failures))), np.zeros(len(failures), np.int16))
+        choice = rng.choice(len(self.shares), len(failures), p=[share for _, share in self.shares])
         drawn = FailureColumns(len(failures))
         for place, (fault, _) in enumerate(self.shares):
             rows = np.flatnonzero(choice == place)
@@ -302,12 +334,11 @@ def by_kind(failures: AnyFailures) -> Iterator[tuple[type[Fault], NDArray[np.int
     if len(names) and names.strides == (0,):
         yield KINDS[names[0].decode()], None
         return
-    front, back = names[:, None].view(np.uint64).T  # Numbers compare ten times as fast as text.
     pending = np.ones(len(names), bool)
     while pending.any():
-        row = pending.argmax()
-        alike = (front == front[row]) & (back == back[row])
-        yield KINDS[names[row].decode()], None if alike.all() else np.flatnonzero(alike)
+        name = names[pending.argmax()]
+        alike = names == name
+        yield KINDS[name.decode()], None if alike.all() else np.flatnonzero(alike)
         pending &= ~alike
 
 
