@@ -1,11 +1,13 @@
 import csv
+import datetime
 import io
 import unicodedata
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import xlsxwriter
@@ -16,7 +18,7 @@ from torch import nn
 import outlast
 from outlast import InputError
 from outlast.files.data import load_data
-from outlast.files.numbers import as_number
+from outlast.files.tables.numbers import as_number
 from outlast.files.scaling import scaled
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -27,10 +29,10 @@ INPUTS = torch.tensor([[*map(float, row[:3]), *(float(row[3] == site) for site i
 TARGETS = torch.tensor([STATES.index(row[4]) for row in ROWS])
 
 
-@pytest.fixture(params=["small", "large"])
+@pytest.fixture(params=["Arrow", "pandas"])
 def read(tmp_path, monkeypatch, request):
-    if request.param == "large":
-        monkeypatch.setattr("outlast.files.sheets._LARGE_BYTES", 0)
+    if request.param == "pandas":
+        monkeypatch.setattr("outlast.files.tables.delimited._split_even", lambda *_: None)
 
     def read(content, *args, name="table.csv", **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -98,7 +100,7 @@ def test_every_way_to_save_a_table_reads_the_same(read, variant):
 def test_parquet_reads_the_same(tmp_path):
     (tmp_path / "table.csv").write_text(TEXT, encoding="utf-8")
     path = tmp_path / "run [1].parquet"
-    duckdb.read_csv(str(tmp_path / "table.csv")).write_parquet(str(path))
+    pd.read_csv(tmp_path / "table.csv").to_parquet(path)
     data = load_data(path)
     assert torch.equal(data.inputs, INPUTS)
     assert torch.equal(data.targets, TARGETS)
@@ -107,13 +109,13 @@ def test_parquet_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("column", "cause"),
     [
-        ("if(range = 4, null, range)", "row 5, column 'x'.*empty"),
-        ("[1, 2]", "neither"),
-        ("date '2020-01-01'", "neither"),
+        ([0, 1, 2, 3, None, 5], "row 5, column 'x'.*empty"),
+        ([[1, 2]] * 6, "neither"),
+        ([datetime.date(2020, 1, 1)] * 6, "neither"),
     ],
 )
 def test_parquet_cells_that_cannot_be_inputs_are_refused(tmp_path, column, cause):
-    duckdb.sql(f"select {column} x, range % 2 y from range(9)").write_parquet(str(tmp_path / "t.parquet"))
+    pq.write_table(pa.table({"x": column, "y": [0, 1] * 3}), tmp_path / "t.parquet")
     with pytest.raises(InputError, match=cause):
         load_data(tmp_path / "t.parquet")
 

@@ -15,7 +15,8 @@ from outlast.errors import InputError, listing, require_choice
 from outlast.files import arrays, hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.embedded import EMBEDDED
-from outlast.files.suffixes import TABLES
+from outlast.files.tables import SUFFIXES
+from outlast.files.tabular import read_table
 from outlast.files.targets import Expected
 from outlast.files.words import plain_key
 from outlast.scores import TASKS
@@ -74,8 +75,6 @@ def _load(
     if isinstance(source, str) and source in EMBEDDED:
         data = _embedded(source, target, task, ignore)
     elif (table := _as_table(source, model)) is not None:
-        from outlast.files.tables import read_table
-
         data = read_table(table, target, ignore, model, expected, drop_incomplete)
     else:
         data = _read(Path(source), target, ignore, model, expected)
@@ -108,7 +107,7 @@ def _as_table(source: object, model: nn.Module | None) -> Path | pd.DataFrame | 
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         return (
-            path if path.suffix.lower() in TABLES and path.is_file() and not _is_text(path, model) else None
+            path if path.suffix.lower() in SUFFIXES and path.is_file() and not _is_text(path, model) else None
         )
     if not isinstance(source, pd.DataFrame):
         raise InputError(

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from outlast.errors import InputError, listing
 from outlast.files.dataset import Schema
-from outlast.files.numbers import is_number
 from outlast.files.words import Words, plain_key
 
 # Whole numbers are taken for classes if there are at most this many different ones.
@@ -47,7 +46,7 @@ def as_targets(values: Words | NDArray[Any], what: str, expected: Expected) -> t
     numbers = np.unique(values)
     codes = np.searchsorted(numbers, values.ravel())
     names = tuple(np.format_float_positional(number, trim="-") for number in numbers.astype(float))
-    return _classes(Words(codes, names), what, expected)
+    return _classes(Words(codes, names), what, expected, are_numbers=True)
 
 
 def describe(what: str, targets: Tensor, classes: Sequence[str]) -> str:
@@ -65,7 +64,9 @@ def _look_like_classes(values: NDArray[Any]) -> bool:
     return distinct <= min(MOST_NUMBERED_CLASSES, max(2, len(values) / 2))
 
 
-def _classes(labels: Words, what: str, expected: Expected) -> tuple[Tensor, tuple[str, ...]]:
+def _classes(
+    labels: Words, what: str, expected: Expected, *, are_numbers: bool = False
+) -> tuple[Tensor, tuple[str, ...]]:
     known = {plain_key(name): place for place, name in enumerate(expected.classes)}
     strangers = [name for name in labels.names if plain_key(name) not in known]
     are_indices = all(name.isdecimal() and len(name) < 7 for name in labels.names)
@@ -79,7 +80,7 @@ def _classes(labels: Words, what: str, expected: Expected) -> tuple[Tensor, tupl
             f"The model does not know the class {strangers[0]!r} in {what}. "
             f"It knows: {listing(expected.classes)}."
         )
-    elif expected.has_model and not all(map(is_number, labels.names)):
+    elif expected.has_model and not are_numbers:
         classes = tuple(sorted(labels.names))  # Capitals first, as scikit-learn and torchvision number them.
         places = np.searchsorted(classes, labels.names).tolist()
     else:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from outlast.errors import InputError
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+
 
 @dataclass(frozen=True)
 class Words:
@@ -38,8 +40,14 @@ def tidy(text: str) -> str:
 
 def plain_key(text: str) -> str:
     """What two spellings of one name share. A lone letter keeps its case: `a` and `A` can be two classes."""
-    text = tidy(unicodedata.normalize("NFKC", text))
-    return text if len(text) == 1 else text.casefold().removesuffix(".")
+    text = tidy(narrow(text))
+    text = text.removesuffix(".") or text
+    return text if len(text) == 1 else text.casefold()
+
+
+def narrow(text: str) -> str:
+    """Full-width characters as ASCII. Unicode's NFKC would also make `10³` the same as `103`."""
+    return text if text.isascii() else text.translate(_FULL_WIDTH)
 
 
 def read_utf8(path: Path) -> bytes:
