@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import unicodedata
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,8 @@ from torch import nn
 import outlast
 from outlast import InputError
 from outlast.files.data import load_data
-from outlast.files.tables.numbers import as_number
 from outlast.files.scaling import scaled
+from outlast.files.tables.numbers import as_number
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXT = (SAMPLES / "sensors.csv").read_text(encoding="utf-8").replace("Depot", "Dépôt")
@@ -76,6 +77,8 @@ VARIANTS = {
     "thousands spaces": written(grouped("\u202f,"), delimiter="\t"),
     "typographic minus": TEXT.replace("-", "−"),
     "exponents": written(lambda cell: f"{float(cell):E}"),
+    "space before quotes": written(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "name on two lines": TEXT.replace("pressure", '"pressure\nhPa"'),
     "no header": written(header=None),
     "numbered header": written(header=range(5)),
     "title": "Sensor log,,,,\nExported,2019,,,\n,,,,\n" + TEXT,
@@ -129,6 +132,24 @@ def workbook(path, **sheets):
     return path
 
 
+@pytest.mark.parametrize("index", [["serial"], ["serial", "batch"]])
+def test_the_index_of_a_parquet_file_is_no_column(tmp_path, index):
+    frame = pd.read_csv(io.StringIO(TEXT)).assign(**dict.fromkeys(index, np.arange(len(ROWS)) ** 2))
+    frame.set_index(index).to_parquet(tmp_path / "t.parquet")
+    data = load_data(tmp_path / "t.parquet")
+    assert torch.equal(data.inputs, INPUTS)
+    assert torch.equal(data.targets, TARGETS)
+
+
+def test_decimals_are_numbers(tmp_path):
+    prices = pa.array([Decimal("1.25"), None, Decimal("-3.50"), Decimal("7.75")])
+    table = pa.table({"cost": prices, "price": prices})
+    pq.write_table(table, tmp_path / "t.parquet")
+    for source in tmp_path / "t.parquet", table.to_pandas(), table.to_pandas(types_mapper=pd.ArrowDtype):
+        data = load_data(source, drop_incomplete=True)
+        assert data.inputs.tolist() == data.targets.tolist() == [[1.25], [-3.5], [7.75]]
+
+
 def test_a_workbook_reads_the_same(tmp_path):
     rows = [["Log, May"], [], HEADER, *([*map(float, row[:3]), *row[3:]] for row in ROWS)]
     data = load_data(
@@ -141,7 +162,10 @@ def test_a_workbook_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [([None, 2, "a"], "row 5, column 'x'.*empty"), (["1,5", "2,5", "a"], "text with a decimal comma")],
+    [
+        ([None, 2, "a"], "row 5, column 'x'.*empty"),
+        (["1,5", "2,5", "a"], "row 5, column 'x': '1,5' is not a number"),
+    ],
 )
 def test_workbook_cells_that_cannot_be_inputs_are_refused(tmp_path, row, cause):
     rows = [[], ["x", "y", "z"], [1.234, 1, "a"], [2.345, 5, "b"], row]
@@ -168,14 +192,16 @@ GOOD = "1.5,2,a\n2.5,3,b\n" * 3
         (f",2,a\n{GOOD}", "row 1, column '1': the cell is empty"),
         (f"about 1,2,a\n{GOOD}", "header or data"),
         (f"400,410,kind\n{GOOD}", "header or data"),
-        ("x;z\n1,234;a\n2,345;b\n", "Row 2 .* '1,234', whose mark"),
-        ("x;z\n1.234;a\n2.345;b\n", "Row 2 .* '1.234', whose mark"),
+        ("x;z\n1,234;a\n2,345;b\n", "row 2 .* '1,234' has a mark"),
+        ("x;z\n1.234;a\n2.345;b\n", "row 2 .* '1.234' has a mark"),
         (f"x,x,z\n{GOOD}", "two columns called 'x'"),
         ("day,x,z\n" + "".join(f"2020-01-{d},1,{d % 2}\n" for d in range(10, 30)), "too many.*--ignore"),
         ("t,z\n" + "".join(f"{1_700_000_000 + 7 * d},{d % 2}\n" for d in range(30)), "32-bit"),
         ("x,z\n1,a\n2,a\n", "only one class"),
         ("x,y,z\n", "no rows"),
         ("", "no table"),
+        (",,\n,,\n", "no table"),
+        ("x\n1,5\n2,5\n3,7\n", "two columns under a title or one with decimal commas"),
         (b"PK\3\4\0\0\x81\x8d", "not text"),
     ],
 )
@@ -216,6 +242,40 @@ def test_labels_may_mix_numbers_and_words_but_not_gaps(read):
         read(text + "0.9,n/a\n", None, "classification")
 
 
+def labelled(labels):
+    return "x,y\n" + "".join(f"{row % 7}.5,{label}\n" for row, label in enumerate(labels * 5))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["1.1", "1.10", "1.2"], ["007", "7"], ["1000", "1e3"], ["103", "10³"], [str(2**53), str(2**53 + 1)]],
+)
+def test_different_labels_stay_apart(read, labels):
+    data = read(labelled(labels), task="classification")
+    assert [data.classes[index] for index in data.targets] == labels * 5
+    again = read(labelled(labels[1:]), model=scaled(nn.Linear(1, len(labels)), data))
+    assert [data.classes[index] for index in again.targets] == labels[1:] * 5
+
+
+def test_a_whole_number_is_one_label_with_or_without_its_point(read):
+    assert read(labelled(["10", "2", "2.0"]), task="classification").classes == ("2", "10")
+
+
+@pytest.mark.parametrize("marker", ["n/a", "N/A", "NA", "NaN", "null", "?", "#N/A"])
+def test_a_missing_label_is_no_class(read, marker):
+    text = labelled(["ok", "bad", marker])
+    with pytest.raises(InputError, match=r"row 4 .*column 'y'.*missing value"):
+        read(text)
+    data = read(text, drop_incomplete=True)
+    assert (data.classes, data.targets.tolist()) == (("bad", "ok"), [1, 0] * 5)
+    assert len(read(text, "x", drop_incomplete=True)) == 10
+
+
+def test_a_stray_capital_does_not_move_a_class(read):
+    data = read("x,y\n1.5,Worn\n" + "2.5,worn\n3.5,fine\n" * 2, model=nn.Linear(1, 2))
+    assert data.targets.tolist() == [1, 1, 0, 1, 0]
+
+
 def test_single_letters_keep_their_case_and_none_is_a_name(read):
     assert read("x,z\n" + "1,a\n2,A\n3,None\n" * 2).classes == ("A", "a", "None")
 
@@ -225,7 +285,7 @@ def test_every_choice_is_stated(read):
     for part in (
         "begins in row 2",
         "column 'state', read as 3 classes",
-        "spellings of HARBOUR",
+        "spellings of Harbour",
         "3 categories",
     ):
         assert part in notes
@@ -469,9 +529,9 @@ def test_a_number_reads_the_same_in_any_row(read, row, cell, separator, usual, v
 def test_a_workbooks_true_numbers_do_not_show_what_a_typed_comma_means(tmp_path, row):
     rows = [list(FLOWS), *(FLOWS * 1000.5).to_numpy().tolist()]
     rows[row][1] = "1,125"
-    with pytest.raises(InputError, match=f"Row {row + 1} .* '1,125', whose mark"):
+    with pytest.raises(InputError, match=f"row {row + 1}, .* '1,125' has a mark"):
         load_data(workbook(tmp_path / "log.xlsx", log=rows))
-    rows[7][0] = "2,345.5"
+    rows[row][1] = "1,125.0"
     assert load_data(workbook(tmp_path / "log.xlsx", log=rows)).inputs[row - 1, 1] == 1125
 
 
@@ -516,7 +576,7 @@ def as_csv(rows):
         ["Total", *SUMS, "", ""],
         ["", *SUMS, "TOTAL:", "TOTAL:"],
         ["", *map(round, SUMS), "", ""],
-        ["Yhteensä", MEANS[0], *SUMS[1:], "", ""],
+        ["Yhteensä", *SUMS, "", ""],
         ["Average", *(round(mean, 1) for mean in MEANS), "", ""],
         ["", "", "", SUMS[2], "", ""],
     ],
@@ -527,23 +587,25 @@ def test_a_row_of_totals_is_left_out(read, tmp_path, totals):
     for data in read(as_csv([*LOG, totals])), load_data(book), load_data(frame):
         assert torch.equal(data.inputs, INPUTS)
         assert torch.equal(data.targets, TARGETS)
-        assert "sums up the rows above" in " ".join(data.notes)
+        assert "sum up the rows above" in " ".join(data.notes)
 
 
 def test_sums_alone_are_totals_even_where_they_do_not_stand_out(read):
     assert_reads_as(read(FLOWS.to_csv(index=False) + as_csv([FLOWS.sum().round(2)])), FLOWS, "flow")
 
 
-@pytest.mark.parametrize(
-    "below",
-    [
-        [["", *SUMS, "Total", "Total"], ["", *MEANS, "Mean", "Mean"]],
-        [["", *(2 * total for total in SUMS), "Total", "Total"]],
-    ],
-)
-def test_totals_that_are_not_last_or_do_not_add_up_are_refused(read, below):
-    with pytest.raises(InputError, match=f"Row {len(LOG) + 1} .* sum up"):
-        read(as_csv(LOG + below))
+SALES = FLOWS.abs().assign(region=np.repeat(["north", "south", "east"], 100)).iloc[:, [3, 0, 1, 2]]
+
+
+@pytest.mark.parametrize("label", ["{} Total", "Total {}", "Subtotal", "TOTAL"])
+@pytest.mark.parametrize("above", [False, True])
+@pytest.mark.parametrize("ending", [[], [["Grand Total", *SALES.iloc[:, 1:].sum()], ["Average", 1, 1, 1]]])
+def test_subtotals_are_left_out(read, label, above, ending):
+    rows = [list(SALES)]
+    for region, group in SALES.groupby("region", sort=False):
+        subtotal = [[label.format(region), group["temp"].mean(), *group[["load", "flow"]].sum().round(1)]]
+        rows += subtotal + group.to_numpy().tolist() if above else group.to_numpy().tolist() + subtotal
+    assert_reads_as(read(as_csv(rows + ending), ignore="region"), FLOWS.abs(), "flow")
 
 
 def test_data_is_not_taken_for_totals(read):
@@ -551,7 +613,18 @@ def test_data_is_not_taken_for_totals(read):
     tables = [rng.integers(low, 3, (rows, 2)) for low in (-2, 0) for rows in (4, 6, 9) for _ in range(20)]
     for values in *tables, 2.0 ** np.arange(24).repeat(2).reshape(-1, 2)[:12], rng.pareto(1, (50, 3)):
         assert len(load_data(pd.DataFrame(values), "none")) == len(values)
-    assert len(read("x,damage\n1.5,none\n2.5,some\n3.5,some\n1.2,none\n4.5,total\n")) == 5
+
+
+@pytest.mark.parametrize("name", ["total", "Average", "total loss", "lump sum"])
+def test_a_category_may_be_named_like_a_total(read, name):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(0, 3, (200, 30))).add_prefix("x").assign(one=1)
+    frame["damage"] = [*rng.choice(["slight", name], 199), name]
+    data = read(frame.to_csv(index=False))
+    assert [data.classes[index] for index in data.targets] == frame["damage"].tolist()
+    model = scaled(nn.Linear(31, 2), data)
+    live = frame.iloc[-5:].assign(damage=[*["slight"] * 4, name])
+    assert len(read(live.to_csv(index=False), model=model)) == 5
 
 
 @pytest.mark.parametrize("rows", [18, 20])
@@ -561,16 +634,16 @@ def test_a_series_that_doubles_has_no_totals(rows):
 
 
 @pytest.mark.parametrize(
-    "rest",
+    ("rest", "cause"),
     [
-        "Total,11.5,9000\n",
-        "All regions,14,8190\n",
-        "Subtotal,,8190\n" + "b,11,400\n" * 20 + "Subtotal,,8000\nGrand Total,,16190\n",
+        ("a Total,11.5,9000\nb,11,400\n", "row 22, column 'region'.*does not add up"),
+        ("Subtotal,11.5,9000\nb,11,400\n" * 2, "row 22, column 'region'.*does not add up"),
+        ("All regions,14,8190\n", "row 22, column 'sales'.*sum of its column"),
     ],
 )
-def test_stale_totals_and_those_of_subtotals_are_refused(read, rest):
+def test_what_may_be_totals_or_data_is_refused(read, rest, cause):
     text = "region,age,sales\n" + "".join(f"a,{n},{400 + n}\n" for n in range(20))
-    with pytest.raises(InputError, match="seems to sum up"):
+    with pytest.raises(InputError, match=cause):
         read(text + rest)
 
 

@@ -50,8 +50,7 @@ def read_table(
     targets: Tensor | None = None
     classes: tuple[str, ...] = ()
     if target is not None:
-        known = expected.classes if expected.has_model else None
-        values = table.pop_target(target, has_classes=expected.task == "classification", known=known)
+        values = table.pop_target(target, expected.task, expected.classes if expected.has_model else None)
         targets, classes = as_targets(values, f"column {target!r}", expected)
         table.notes.append(describe(f"column {target!r}", targets, classes))
     if is_text:
@@ -77,7 +76,7 @@ def _target(table: Table, named: str | None, schema: Schema) -> str | None:
 
 
 def _name_as_remembered(table: Table, target: str | None, schema: Schema) -> str | None:
-    """Give columns with no header a model's names, in its order, and return what the target is then called."""
+    """Give columns with no header a model's names, in its order, and return the target's."""
     names = [column.name for column in schema.columns]
     if target is None:
         target = list(table.columns)[-1] if len(table.columns) > len(names) else "none"

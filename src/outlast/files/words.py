@@ -23,12 +23,12 @@ class Words:
 
     @staticmethod
     def of(codes: NDArray[np.intp], spellings: Sequence[str]) -> Words:
-        """Words in alphabetical order, with spellings that differ only in case or spacing made one."""
-        alike: dict[str, list[str]] = {}
-        for spelling in spellings:
-            alike.setdefault(plain_key(spelling), []).append(tidy(spelling))
+        """Words in alphabetical order. Spellings that differ only in case or spacing become the commonest."""
+        keys, alike = list(map(plain_key, spellings)), dict[str, list[str]]()
+        for index in np.argsort(-np.bincount(codes, minlength=len(keys)), kind="stable").tolist():
+            alike.setdefault(keys[index], []).append(tidy(spellings[index]))
         place = {key: place for place, key in enumerate(sorted(alike))}
-        places = np.array([place[plain_key(spelling)] for spelling in spellings], np.intp)
+        places = np.array([place[key] for key in keys], np.intp)
         merged = tuple(alike[key][0] for key in place if len(set(alike[key])) > 1)
         return Words(places[codes], tuple(alike[key][0] for key in place), merged)
 

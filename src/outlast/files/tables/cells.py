@@ -20,12 +20,12 @@ type Mask = NDArray[np.bool_]
 MISSING = re.compile(r"|NA|<NA>|\?|#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)|(?i:#?n/a|n\.a\.?|nan|null)")
 NO_NUMBER = re.compile(rf"{MISSING.pattern}|(?i:na|none|missing|[-.–—]+|#+|[-+]?inf(inity)?)")
 _NUMERIC = ("floating", "integer", "mixed-integer-float", "decimal")
-_MOST_TIERS = 20
+_MOST_TIERS, _FEWEST_NAMED = 20, 4
 _LARGEST = float(np.finfo(np.float32).max)
 _ADVICE = "Fill it in, or leave out such rows with --drop-incomplete, or the column with --ignore"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cells:
     """A column as it is `written`, indexed by row number. Without a `notation`, text is never a number."""
 
@@ -63,36 +63,31 @@ class Cells:
         """Whether over a quarter of the cells are numbers, and the column is no list of price tiers."""
         if self.notation is None or self._is_plain.all():
             return bool(self._is_plain.any())
-        is_figure, texts = self._is_plain | self.where(is_number), self._others[1]
-        has_names = not all(is_number(cell) or MISSING.fullmatch(cell) for cell in texts)
-        if has_names and len(texts) <= _MOST_TIERS and self.where(unit_of)[is_figure].all():
-            return False
-        return bool(4 * is_figure.sum() > (~self.where(NO_NUMBER.fullmatch)).sum())
+        is_figure = self._is_plain | self.where(is_number)
+        if len(self._others[1]) <= _MOST_TIERS and self.where(unit_of)[is_figure].all():
+            is_named = ~is_figure & ~self.where(MISSING.fullmatch)
+            return bool(is_figure.any() and is_named.sum() < _FEWEST_NAMED)
+        return bool(is_figure.any() and 4 * is_figure.sum() > (~self.where(NO_NUMBER.fullmatch)).sum())
 
     def as_numbers(self) -> NDArray[np.float64]:
         """The column as numbers that fit in 32 bits."""
         if not self._is_plain.all():
             self.require_values(self.is_missing)
             self._require_one_notation()
-        if max(self.numbers.max(), -self.numbers.min()) > _LARGEST:
-            self.require(np.abs(self.numbers) <= _LARGEST, "is not a finite 32-bit number")
+        self.require(np.abs(self.numbers) <= _LARGEST, "is not a finite 32-bit number")
         return self.numbers
 
     def as_words(self) -> Words:
         """The column as names."""
         self.require_values(self.is_empty)
-        if (
-            not isinstance(self.written.iloc[0], str | int | float | np.bool_ | np.number)
-            and not self.is_numeric
+        if not (
+            self.is_numeric or isinstance(self.written.iloc[0], str | int | float | np.bool_ | np.number)
         ):
             self.refuse("is neither a number nor text. Leave the column out with --ignore")
         codes, spellings = _distinct(self.written) if self._is_plain.any() else self._others
-        if {cell.lower() for cell in spellings} <= {"true", "false"}:
+        if all(cell.lower() in ("true", "false") for cell in spellings):
             spellings = [cell.title() for cell in spellings]
-        return Words.of(
-            codes,
-            [re.sub(r"^(-?\d+)[.,]0$", r"\1", cell) for cell in spellings] if self.is_numeric else spellings,
-        )
+        return Words.of(codes, spellings)
 
     def require_values(self, is_missing: Mask) -> None:
         self.require(~self.is_empty, f"is empty. {_ADVICE}")
@@ -111,26 +106,17 @@ class Cells:
 
     def _require_one_notation(self) -> None:
         assert self.notation is not None
-        decimal, numbers = self.notation.decimal, self.numbers
-        mark, other = ("point", ",") if decimal == "." else ("comma", ".")
+        numbers, mark = self.numbers, "point" if self.notation.decimal == "." else "comma"
         self.require(~np.isnan(numbers), f"is not a number with a decimal {mark}")
         units = self._each(unit_of, np.full(len(numbers), ""))
         if (units != "").any() and numbers.any():  # Zero is the same in any unit.
             usual = pd.Series(units[numbers != 0]).mode()[0]
             self.require((units == usual) | (numbers == 0), "is in another unit than others in that column")
-        doubtful = self.notation.doubtful or other
-        is_unclear = self.where(
-            lambda cell: (
-                set(cell) & set(doubtful) and as_number(cell, other) not in (None, as_number(cell, decimal))
-            )
-        )
-        clear = np.abs(numbers[~is_unclear])
-        if self.notation.doubtful or ((clear % 1).any() and clear.max() < 100):
-            self.require(
-                ~is_unclear,
-                "has a mark that may be for thousands or decimals. "
-                "Save the numbers without thousands marks, or with four decimals",
-            )
+        either_way = self.where(self.notation.is_unclear)
+        others = np.abs(numbers[~either_way])
+        if self.notation.doubtful or ((others % 1).any() and others.max() < 100):
+            advice = "Save the numbers without thousands marks, or with four decimals"
+            self.require(~either_way, f"has a mark that may be for thousands or decimals. {advice}")
 
     @cached_property
     def _plain(self) -> NDArray[np.float64]:
@@ -163,4 +149,6 @@ def _distinct(cells: pd.Series[Any]) -> tuple[NDArray[np.intp], list[str]]:
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
     except TypeError, pa.ArrowNotImplementedError:  # Lists and the like cannot be hashed.
         return np.zeros(len(cells), np.intp), [str(cells.iloc[0])]
-    return codes, ["" if pd.isna(cell) is True else str(cell).strip() for cell in distinct.tolist()]
+    return codes, [
+        "" if gap else str(cell).strip() for cell, gap in zip(distinct.tolist(), distinct.isna(), strict=True)
+    ]

@@ -34,7 +34,9 @@ def first_rows(text: bytes, separators: str) -> tuple[str, Rows]:
 def _merit(rows: Rows) -> tuple[bool, int, int]:
     rows = [row for row in rows if any(row)]
     widths = [len(row) for row in rows]
-    if not rows or statistics.median_low(widths) == 1:  # One column, which the best separator leaves whole.
+    if not rows:
+        return True, 0, 0
+    if statistics.median_low(widths) == 1:  # One column, which the best separator leaves whole.
         return False, 0, widths.count(1)
     return (
         True,
@@ -62,18 +64,17 @@ def split(text: bytes, separator: str, skipped: int, width: int, source: str) ->
 
 
 def _split_even(text: bytes, separator: str, skipped: int, schema: pa.Schema) -> pa.Table | None:
-    """Arrow is ten times as fast as pandas at text, but takes no short row and no space before a quote."""
-    has_quotes = b'"' in text
-    if has_quotes and b' "' in text:
-        return None
-    *above, _ = itertools.islice(itertools.chain(io.BytesIO(text), [b""]), skipped + 1)
-    if any(line.count(b'"') % 2 for line in above):  # It skips lines, and these are not whole rows.
+    """Far faster than pandas, but not for short rows, spaces before quotes or a header of several lines."""
+    has_quotes, above = b'"' in text, itertools.islice(io.BytesIO(text), skipped)
+    if has_quotes and (b' "' in text or any(line.count(b'"') % 2 for line in above)):
         return None
     with suppress(pa.ArrowInvalid):
         return pyarrow.csv.read_csv(
             pa.BufferReader(text),
             pyarrow.csv.ReadOptions(skip_rows=skipped, column_names=schema.names, block_size=2**24),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=False),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=False
+            ),
             pyarrow.csv.ConvertOptions(column_types=schema, null_values=[""], strings_can_be_null=True),
         )
     return None

@@ -22,6 +22,11 @@ def find_header(rows: Rows, target: str | None, source: str) -> tuple[int, list[
     while not _is_header(rows, first, target, source):
         # Just above the first full row may lie rows with gaps, or a header that leaves a column unnamed.
         if not first or filled[first - 1] < width / 2 or len(rows[first - 1]) < max(2, width - 1):
+            if first and all(is_number(",".join(row)) for row in rows[first:] if any(row)) and width == 2:
+                raise InputError(
+                    f"Cannot tell whether {source} has two columns under a title or one with decimal commas. "
+                    "Give each column a name, and write decimals with a point."
+                )
             return first, []
         first -= 1
     return first, [tidy(name) for name in rows[first]]

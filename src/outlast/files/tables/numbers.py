@@ -13,6 +13,7 @@ from outlast.files.words import narrow
 
 SAMPLED_ROWS = 200
 _PLAIN = r"^[-+]?\d+(\.\d*)?([eE][-+]?\d+)?$"
+_TEXT = re.compile(r"[a-df-zA-DF-Z:/]")
 _UNIT = re.compile(r"[%$€£¥₹]")
 _WITH_UNIT = re.compile(rf"^([-+(]?){_UNIT.pattern} *| *{_UNIT.pattern}(?=\)?$)")
 _GRAMMARS = {
@@ -32,6 +33,12 @@ class Notation:
     decimal: str
     doubtful: str = ""
 
+    def is_unclear(self, cell: str) -> bool:
+        """Whether a number has a thousands mark, that could also be a decimal mark."""
+        other = "," if self.decimal == "." else "."
+        is_marked = any(mark in cell for mark in other + self.doubtful)
+        return is_marked and as_number(cell, other) not in (None, as_number(cell, self.decimal))
+
 
 def notation_of(grid: pa.Table, separator: str) -> Notation:
     """The decimal mark that most numbers in the first rows show, or else in all. `1,234` shows none."""
@@ -48,9 +55,8 @@ def notation_of(grid: pa.Table, separator: str) -> Notation:
     return Notation(".", ",." if separator == ";" else ",")  # Beside semicolons, points often part thousands.
 
 
-def plain_numbers(cells: pa.ChunkedArray, notation: Notation) -> NDArray[np.float64]:
+def plain_numbers(cells: pa.Array, notation: Notation) -> NDArray[np.float64]:
     """The numbers that have no unit and no thousands mark, at Arrow's speed. Other cells give NaN."""
-    cells = pc.ascii_trim_whitespace(cells)
     if notation.decimal == "," or "." in notation.doubtful:
         cells = pc.replace_substring(cells, ".", "_")
     if notation.decimal == ",":
@@ -59,6 +65,7 @@ def plain_numbers(cells: pa.ChunkedArray, notation: Notation) -> NDArray[np.floa
         cells[:SAMPLED_ROWS].cast(pa.float64())  # A cast that fails is slow, so text fails on a few cells.
         numbers = cells.cast(pa.float64())
     except pa.ArrowInvalid:
+        cells = pc.ascii_trim_whitespace(cells)
         numbers = pc.if_else(pc.match_substring_regex(cells, _PLAIN), cells, None).cast(pa.float64())
     return np.asarray(numbers)
 
@@ -71,6 +78,8 @@ def as_number(cell: str, decimal: str) -> float | None:
     >>> as_number("12,5 %", ","), as_number("($1,234.50)", ".")
     (0.125, -1234.5)
     """
+    if _TEXT.search(cell):  # Spares names and times the work below.
+        return None
     cell = narrow(" ".join(cell.split())).replace("−", "-")
     if unit := unit_of(cell):
         cell = _WITH_UNIT.sub(r"\1", cell, count=1)

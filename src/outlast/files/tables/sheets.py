@@ -32,7 +32,7 @@ def read_sheet(source: Path | pd.DataFrame, target: str | None, notes: list[str]
     if suffix in _WORKBOOKS:
         # True numbers are written out with a point, and do not show what a comma means in a cell of text.
         return _delimited(_workbook(source, notes), "\t", str(source), target, notes, Notation(".", ","))
-    require_memory(str(source), 10 * source.stat().st_size)
+    require_memory(f"reading {source}", 10 * source.stat().st_size)
     separators = "\t;|, " if suffix in _SPACED else "\t;|,"
     return _delimited(read_utf8(source), separators, str(source), target, notes)
 
@@ -78,7 +78,7 @@ def _parquet(path: Path) -> pd.DataFrame:
 
     try:
         with ParquetFile(path) as file:
-            require_memory(str(path), 24 * file.metadata.num_rows * file.metadata.num_columns)
+            require_memory(f"reading {path}", 24 * file.metadata.num_rows * file.metadata.num_columns)
             frame: pd.DataFrame = file.read().to_pandas()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
@@ -87,7 +87,7 @@ def _parquet(path: Path) -> pd.DataFrame:
 
 def _workbook(path: Path, notes: list[str]) -> bytes:
     """The largest visible sheet, as text with tabs."""
-    require_memory(str(path), 100 * path.stat().st_size)
+    require_memory(f"reading {path}", 100 * path.stat().st_size)
     try:
         with CalamineWorkbook.from_path(path) as book:
             names = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
@@ -99,7 +99,7 @@ def _workbook(path: Path, notes: list[str]) -> bytes:
         return b""
     if len(names) > 1:
         notes.append(f"Of the sheets {listing(names)}, only the largest, {sheet.name}, was read.")
-    require_memory(str(path), 100 * (sheet.total_height + 1) * (sheet.total_width + 1))
+    require_memory(f"reading {path}", 100 * (sheet.total_height + 1) * (sheet.total_width + 1))
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
         (repr(cell).removesuffix(".0") if isinstance(cell, float) else cell for cell in row)

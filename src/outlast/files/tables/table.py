@@ -41,7 +41,7 @@ class Table:
         if cells.is_empty.all():
             self.notes += [f"Column {name!r} is empty and was left out."] if cells.name else []
         elif not cells.name and cells.is_empty.mean() > 0.5:
-            row = cells.written.index[cells.is_empty.argmin()]
+            row = cells.written.index[~cells.is_empty][0]
             raise InputError(f"Row {row} of {self.source} has more cells than the others.")
         elif not cells.name and self.has_header and _are_serial_numbers(cells.numbers):
             self.notes.append(f"Unnamed column {place} only numbers the rows, so it was left out.")
@@ -87,22 +87,15 @@ class Table:
             )
             self.columns = {name: cells.take(~rows) for name, cells in self.columns.items()}
 
-    def pop_target(
-        self, name: str, *, has_classes: bool, known: Collection[str] | None
-    ) -> Words | NDArray[Any]:
+    def pop_target(self, name: str, task: str | None, known: Collection[str] | None) -> Words | NDArray[Any]:
         """Take out the target, as names or numbers. `known` are the classes of the model, if there is one."""
         cells = self.columns.pop(name)
         cells.require_values(cells.is_missing)
-        if cells.is_numeric and not has_classes and not known:
+        if cells.is_numeric and not (task == "classification" if task else known):
             return cells.as_numbers()
         words = self._words(cells)
-        if cells.is_numeric and not set(words.names) <= set(known or ()):
-            # 1.1 and 1.10 are one number but two labels.
-            distinct = pd.unique(cells.numbers)
-            if len(distinct) == len(words.names) and not (
-                np.isnan(distinct).any() or cells.where(unit_of).any()
-            ):
-                return cells.as_numbers()
+        if cells.is_numeric and not set(words.names) <= set(known or ()) and _are_mere_numbers(cells, words):
+            return cells.as_numbers()
         if known is None:
             _require_categories(cells, words)
         return words
@@ -119,7 +112,7 @@ class Table:
         values = {column.name: self._values_as(column, self.columns[name]) for name, column in used.items()}
         return pd.DataFrame(values, copy=False)
 
-    def _values(self, cells: Cells) -> NDArray[np.float64] | pd.Categorical:
+    def _values(self, cells: Cells) -> NDArray[np.float64] | pd.Categorical[str]:
         if not cells.is_numeric:
             words = self._words(cells)
             _require_categories(cells, words)
@@ -133,7 +126,7 @@ class Table:
             self.notes.append(f"Column {cells.name!r} counts the rows. If it is no measurement, --ignore it.")
         return numbers
 
-    def _values_as(self, column: Column, cells: Cells) -> NDArray[np.float64] | pd.Categorical:
+    def _values_as(self, column: Column, cells: Cells) -> NDArray[np.float64] | pd.Categorical[str]:
         if cells.is_numeric and not column.categories:
             return cells.as_numbers()
         words = self._words(cells)
@@ -158,6 +151,13 @@ def _require_categories(cells: Cells, words: Words) -> None:
             f"is one of {len(words.names):,} different texts there, too many for categories. "
             "Write them as plain numbers, or leave the column out with --ignore"
         )
+
+
+def _are_mere_numbers(cells: Cells, labels: Words) -> bool:
+    """Whether labels lose nothing as numbers. `1.1` beside `1.10` would, but not `1` beside `1.0`."""
+    if np.isnan(cells.numbers).any() or cells.where(unit_of).any():
+        return False
+    return len(pd.unique(cells.numbers)) >= len({re.sub(r"[.,]0+$", "", name) for name in labels.names})
 
 
 def _counts_rows(numbers: NDArray[np.float64]) -> bool:

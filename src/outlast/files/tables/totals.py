@@ -6,72 +6,70 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.errors import InputError
 from outlast.files.tables.cells import Cells, Mask
 from outlast.files.words import plain_key
 
 _TOTAL = r"((sub-?)?total[se]?|sum|summe|gesamt)"
-_LABEL = re.compile(rf"\W*((\S+ ){{0,3}}{_TOTAL}|{_TOTAL}( \S+){{1,3}}|average|avg|mean)\W*", re.IGNORECASE)
+_LABEL = re.compile(rf"(?i)\W*((\S+ ){{0,3}}{_TOTAL}|average|avg|mean)\W*")
+_MAY_BE_LABEL = re.compile(rf"{_LABEL.pattern}|{_TOTAL} .*")  # `Total north`, but also `total failure`.
 _ROUNDING = 1e-3
 
 
 def totals(columns: Sequence[Cells], categories: Collection[str]) -> Mask:
     """Which rows are totals. `categories` are the keys of names that are known to be data."""
     is_total = np.zeros(len(columns[0].written), bool)
-    figures = [cells.numbers for cells in columns if not np.isnan(cells.numbers).all()]
-    if not figures:
+    numeric = [cells for cells in columns if not np.isnan(cells.numbers).all()]
+    if not numeric or len(is_total) < 3:
         return is_total
-    last = max(len(numbers) - 1 - int(np.isnan(numbers[::-1]).argmin()) for numbers in figures)
+    last = len(is_total) - 1 - min(int(np.isnan(cells.numbers[::-1]).argmin()) for cells in numeric)
     for cells in columns:
-        is_labelled = cells.where(lambda cell: _LABEL.fullmatch(cell) and plain_key(cell) not in categories)
-        if is_labelled.any():
-            is_total |= _labelled_totals(cells, is_labelled, figures, last)
-    if not is_total.any():
-        share = _share_of_sums(figures, last, _ROUNDING)
-        # In a series that doubles, every row is about the sum of those above it.
-        if share >= 0.5 and _share_of_sums(figures, last - 1, 0.1) < share:
-            if share < 1:
-                raise InputError(
-                    f"Row {columns[0].written.index[last]} of {columns[0].source} seems to sum up the rows "
-                    "above it in some columns. Delete it or, if it is data, move it further up."
-                )
-            is_total[last] = True
-    return is_total
-
-
-def _labelled_totals(cells: Cells, is_labelled: Mask, figures: list[NDArray[np.float64]], last: int) -> Mask:
-    """A label marks totals if its rows hold sums or it ends the table. If it repeats, it is a category."""
-    places = np.flatnonzero(is_labelled)
-    holds_sum = np.zeros(len(places), bool)
-    for numbers in figures:
-        running = np.nancumsum(np.where(is_labelled, 0, numbers))
-        sums = np.stack(
-            [
-                running[places],
-                np.diff(running[places], prepend=0),
-                np.diff(running[places], append=running[-1]),
-            ]
+        is_labelled = cells.where(
+            lambda cell: _MAY_BE_LABEL.fullmatch(cell) and plain_key(cell) not in categories
         )
-        holds_sum |= np.isclose(numbers[places], sums, _ROUNDING, 0).any(0) & (numbers[places] != 0)
-    is_total = np.zeros(len(is_labelled), bool)
-    labels = cells.written.iloc[places].map(plain_key)
-    for own in labels.groupby(labels).indices.values():
-        if holds_sum[own].all() or places[own[0]] >= last:
-            is_total[places[own]] = True
-        elif len(own) == 1 or holds_sum[own].mean() >= 0.5:
-            place = int(places[own][holds_sum[own].argmin()])
-            cells.refuse(
-                "marks a total that does not add up. Delete the row or, if it is data, rename it", place
-            )
+        if is_labelled.any():
+            is_total[_labelled_totals(cells, is_labelled, numeric, last)] = True
+    if not is_total.any():
+        is_total[last] = _equals_sums(numeric, last)
     return is_total
 
 
-def _share_of_sums(figures: list[NDArray[np.float64]], place: int, tolerance: float) -> float:
-    """The share of a row's numbers, other than 0, that are the sum of three or more above them."""
-    pairs = [(own[place], own[:place]) for own in figures if place > 2 and abs(own[place]) > 0]
-    return sum(
-        abs(number - np.nansum(above)) <= tolerance * abs(number)
-        and np.count_nonzero(above) > 2
-        and number not in above
-        for number, above in pairs
-    ) / max(len(pairs), 1)
+def _labelled_totals(cells: Cells, is_labelled: Mask, numeric: list[Cells], last: int) -> list[int]:
+    """A label marks totals if it stands beside sums or ends the table. Otherwise it must repeat, as data."""
+    places, found = np.flatnonzero(is_labelled), []
+    are_sums = np.array([_are_subtotals(own.numbers, is_labelled) for own in numeric])
+    labels = cells.written.iloc[places].astype(str).map(plain_key)
+    for label, own in labels.groupby(labels).indices.items():
+        is_sure = _LABEL.fullmatch(str(label))
+        if are_sums[:, own].mean(1).max() > 0.5 or (is_sure and places[own[0]] >= last):
+            found += places[own].tolist()
+        elif is_sure and (len(own) == 1 or str(label).startswith("sub")):
+            cells.refuse("marks a total that does not add up. Delete the row or rename it", places[own[0]])
+    return found
+
+
+def _are_subtotals(numbers: NDArray[np.float64], is_labelled: Mask) -> Mask:
+    """Whether each labelled number is the sum of the group of rows above it, of that below, or of all."""
+    terms, groups = np.where(is_labelled | np.isnan(numbers), 0, numbers), is_labelled.cumsum()
+    sums = np.where(np.bincount(groups, terms != 0) > 1, np.bincount(groups, terms), np.nan)
+    candidates = np.broadcast_arrays(sums[:-1], sums[1:], terms.sum() or np.nan)
+    return np.asarray(np.isclose(numbers[is_labelled], candidates, _ROUNDING, 0).any(0))
+
+
+def _equals_sums(numeric: list[Cells], row: int) -> bool:
+    are_sums = {}
+    for cells in numeric:
+        if abs(number := cells.numbers[row]) > 0:
+            are_sums[cells] = _is_sum(number, cells.numbers[:row])
+    if are_sums and all(are_sums.values()):
+        return True
+    for cells, is_sum in are_sums.items():
+        if is_sum and abs(cells.numbers[row]) > 4 * np.nanmax(np.abs(cells.numbers[:row])):
+            cells.refuse("is the sum of its column. Delete the row or, if it is data, move it up", row)
+    return False
+
+
+def _is_sum(number: float, above: NDArray[np.float64]) -> bool:
+    total = np.nansum(above)
+    if abs(number - total) > _ROUNDING * abs(number) or number in above or np.count_nonzero(above) < 3:
+        return False
+    return not np.isclose(2 * above[-1], total, 0.01, 0)  # Every term of a series that doubles is such a sum.
