@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from outlast.errors import InputError
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+
 
 @dataclass(frozen=True)
 class Words:
@@ -21,12 +23,12 @@ class Words:
 
     @staticmethod
     def of(codes: NDArray[np.intp], spellings: Sequence[str]) -> Words:
-        """Words in alphabetical order, with spellings that differ only in case or spacing made one."""
-        alike: dict[str, list[str]] = {}
-        for spelling in spellings:
-            alike.setdefault(plain_key(spelling), []).append(tidy(spelling))
+        """Words in alphabetical order. Spellings that differ only in case or spacing become the commonest."""
+        keys, alike = list(map(plain_key, spellings)), dict[str, list[str]]()
+        for index in np.argsort(-np.bincount(codes, minlength=len(keys)), kind="stable").tolist():
+            alike.setdefault(keys[index], []).append(tidy(spellings[index]))
         place = {key: place for place, key in enumerate(sorted(alike))}
-        places = np.array([place[plain_key(spelling)] for spelling in spellings], np.intp)
+        places = np.array([place[key] for key in keys], np.intp)
         merged = tuple(alike[key][0] for key in place if len(set(alike[key])) > 1)
         return Words(places[codes], tuple(alike[key][0] for key in place), merged)
 
@@ -38,8 +40,14 @@ def tidy(text: str) -> str:
 
 def plain_key(text: str) -> str:
     """What two spellings of one name share. A lone letter keeps its case: `a` and `A` can be two classes."""
-    text = tidy(unicodedata.normalize("NFKC", text))
-    return text if len(text) == 1 else text.casefold().removesuffix(".")
+    text = tidy(narrow(text))
+    text = text.removesuffix(".") or text
+    return text if len(text) == 1 else text.casefold()
+
+
+def narrow(text: str) -> str:
+    """Full-width characters as ASCII. Unicode's NFKC would also make `10³` the same as `103`."""
+    return text if text.isascii() else text.translate(_FULL_WIDTH)
 
 
 def read_utf8(path: Path) -> bytes:
