@@ -1,6 +1,7 @@
 """Long runs: what a second worker gains, and what kills cost.
 
-python benchmarks/jobs.py workers     threads, spawned and forked processes on small operations (30 s)
+python benchmarks/jobs.py workers     threads and processes on small operations (1 min)
+python benchmarks/jobs.py short       what default `Jobs` cost a script whose job is short (1 min)
 python benchmarks/jobs.py scale       `outlast lifetime` with one worker and with two (2 min)
 python benchmarks/jobs.py kills       twenty kills at random moments, against an unbroken run (3 min)
 """
@@ -60,6 +61,29 @@ def workers():
             own_bytes = way()[-1]["own_bytes"]
             seconds.append(time.perf_counter() - started)
         print(f"{name:22} {min(seconds):.2f} to {max(seconds):.2f} s, {own_bytes / 1e6:.0f} MB a worker")
+
+
+SHORT = """
+import sys, time
+from outlast.jobs.jobs import Jobs
+
+def spin(_, seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+    return {}
+
+with Jobs(int(sys.argv[1])).start(str, None, {}) as pool:
+    pool.map(spin, [0.1] * int(sys.argv[2]), "")
+"""
+
+
+def short():
+    for tasks in (2, 10, 20, 50):
+        for count in (1, 2):
+            started = time.perf_counter()
+            subprocess.run([sys.executable, "-c", SHORT, str(count), str(tasks)], check=True)
+            print(f"{tasks / 10} s of work, {count} workers: {time.perf_counter() - started:.2f} s in all")
 
 
 def lifetime(folder, *options):
@@ -126,4 +150,4 @@ def kills(runs="320", count=20):
 
 
 if __name__ == "__main__":
-    {"workers": workers, "scale": scale, "kills": kills}[sys.argv[1]](*sys.argv[2:])
+    {"workers": workers, "short": short, "scale": scale, "kills": kills}[sys.argv[1]](*sys.argv[2:])

@@ -83,6 +83,20 @@ def test_a_named_folder_keeps_its_first_result():
     assert json.loads(Path("here/result.json").read_text())["settings"]["seed"] == 0
 
 
+def test_a_folder_in_use_is_refused(monkeypatch):
+    present = Run.present
+
+    def meet_another_command(self, result):
+        monkeypatch.setattr(Run, "present", present)
+        with pytest.raises(InputError, match="Another command is writing to here"):
+            run("--out", "here", "--seed", "1")
+        present(self, result)
+
+    monkeypatch.setattr(Run, "present", meet_another_command)
+    run("--out", "here")
+    assert json.loads(Path("here/result.json").read_text())["settings"]["seed"] == 0
+
+
 def test_the_recorded_command_repeats_the_run():
     first = json.loads(run("--match", "a b*", "--match", "c", "--exact", "--workers", "2", "--json").stdout)
     assert first["command"] == "outlast sample digits --seed 0 --match 'a b*' --match c --exact"

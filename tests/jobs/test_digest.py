@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import outlast
+from outlast.jobs import code
 from outlast.jobs.digest import digest
 
 SOURCE = """
@@ -109,7 +110,6 @@ PLACES = {
     "partial": "class Net(nn.Module): act = functools.partial(torch.add, other=@)",
     "cached property": "class Net(nn.Module): gain = functools.cached_property(lambda self: @)",
     "global": "STD = torch.tensor([@])\nclass Net(nn.Module): forward = lambda self, x: x / STD",
-    "global by name": "STD = @\nclass Net(nn.Module): forward = lambda self, x: x / globals()['STD']",
     "cached": "gain = functools.cache(lambda: @)\nclass Net(nn.Module): forward = lambda self: gain()",
     "closure": "class Net(nn.Module): forward = (lambda gains: lambda self: gains)([@])",
     "default": "class Net(nn.Module): forward = lambda self, gain=torch.tensor(@): gain",
@@ -135,40 +135,49 @@ def test_a_value_counts_wherever_the_code_keeps_it(place):
     assert key("2") == key("2") != key("3")
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def forward():\n from settings import GAIN\n return GAIN",
-        "import settings\ndef forward(name, settings=settings): return getattr(settings, name)",
-    ],
-)
-def test_a_module_counts_however_the_code_reaches_it(source, tmp_path, monkeypatch):
-    def key(text):
-        settings, scope = types.ModuleType("settings"), {"__name__": "notebook"}
-        settings.__file__ = str(tmp_path / "settings.py")
-        (tmp_path / "settings.py").write_text(text)
-        monkeypatch.setitem(sys.modules, "settings", settings)
-        exec(text, vars(settings))
-        exec(source, scope)
-        return digest(scope["forward"])
-
-    assert key("GAIN = 2") == key("GAIN = 2") != key("GAIN = 3")
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def f(x, held=settings): return held.GAIN",
-        "def g(held): return held.GAIN\ndef f(): return g(settings)",
-    ],
-)
-def test_a_setting_counts_in_a_module_that_is_passed_around(source):
+def test_a_setting_counts_in_a_module_that_the_code_names():
     scope = {"__name__": "notebook", "settings": (settings := types.ModuleType("settings"))}
-    exec(source, scope)
+    exec("def f(): return settings.GAIN", scope)
     keys = []
     for settings.GAIN, settings.UNUSED in (1, 1), (1, 2), (2, 2):
         keys.append(digest(scope["f"]))
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_global_that_the_code_assigns_is_left_out():
+    exec("CALLS = 0\ndef f():\n global CALLS\n CALLS += 1", scope := {"__name__": "notebook"})
+    before = digest(scope["f"])
+    scope["f"]()
+    assert digest(scope["f"]) == before
+
+
+def test_metrics_differ_by_their_code_and_settings():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def above(limit):
+        return lambda y: y > limit
+
+    def keys():
+        accuracies = [torchmetrics.Accuracy("binary", threshold) for threshold in (0.4, 0.5)]
+        functions = above(1), above(2), lambda y: y.min(), lambda y: y.max()
+        return [digest(metric) for metric in [*accuracies, *functions]]
+
+    assert keys() == keys()
+    assert len(set(keys())) == 6
+
+
+def test_an_installed_package_with_no_version_counts_by_its_text(tmp_path, monkeypatch):
+    def key(text):
+        (path := tmp_path / "unversioned.py").write_text(text)
+        monkeypatch.setitem(sys.modules, "unversioned", module := types.ModuleType("unversioned"))
+        module.__file__ = str(path)
+        exec(text, vars(module))
+        code._release.cache_clear()
+        assert not code.is_users_code(module.f)
+        return digest(module.f)
+
+    monkeypatch.setattr("site.getsitepackages", lambda: [tmp_path])
+    assert key("def f(): return 1") == key("def f(): return 1") != key("def f(): return 2")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
+import copy
 import errno
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -11,12 +14,11 @@ import pytest
 import torch
 from torch import nn
 
-from outlast import InputError, capacity
-from outlast.jobs import local
+from outlast import InputError, capacity, sweep
 from outlast.jobs.jobs import Jobs
-from outlast.jobs.store import Store
+from outlast.jobs.store import read_result, write_result
 
-forks = pytest.mark.skipif(not local.can_fork(), reason="workers are not forked here")
+pytestmark = pytest.mark.filterwarnings("error:This job runs on one core")
 
 
 def job():
@@ -53,37 +55,107 @@ def identity(shared):
     return shared
 
 
-@forks
+def pids(jobs):
+    return set(column(run(jobs), "pid").tolist())
+
+
+@pytest.mark.usefixtures("away")
 def test_results_do_not_depend_on_the_workers():
     one, three = run(Jobs(1)), run(Jobs(3))
     assert set(column(one, "pid")) == {os.getpid()}
     assert os.getpid() not in column(three, "pid")
     assert set(column(one + three, "threads")) == {1}
     np.testing.assert_array_equal(column(one, "y"), column(three, "y"))
-    assert len({(y == 0).tobytes() for y in column(one, "y")}) > 1, "tasks drew the same random numbers"
 
 
-@forks
-def test_forking_is_safe_after_the_caller_has_used_its_threads():
-    def work(model, task):
-        return {"y": model(torch.ones(16, 8, 64, 64) * task).sum().item()}
-
-    model, threads = nn.Conv2d(8, 8, 3), torch.get_num_threads()
-    torch.set_num_threads(2)
-    expected = [work(model, task)["y"] for task in range(4)]
-    with Jobs(2).start(identity, model, {}) as pool:
-        results = pool.map(work, range(4), "Testing")
-    torch.set_num_threads(threads)
-    np.testing.assert_allclose(column(results, "y"), expected, rtol=1e-3)
+def test_every_task_of_every_round_draws_its_own_numbers():
+    with Jobs(1).start(identity, None, {}) as pool:
+        rounds = [pool.map(lambda *_: {"drawn": torch.rand(()).item()}, [0] * 3, "Testing") for _ in range(2)]
+    assert len(set(column(rounds[0] + rounds[1], "drawn").tolist())) == 6
 
 
-def test_spawned_workers_need_no_importable_code(monkeypatch):
-    monkeypatch.setattr(local, "can_fork", lambda: False)
-    monkeypatch.setattr(local.Local, "_is_quicker_here", lambda *_: False)
-    spawned = run(Jobs(2), [4])
-    monkeypatch.undo()
-    assert os.getpid() not in column(spawned, "pid")
-    np.testing.assert_array_equal(column(spawned, "y"), column(run(Jobs(1), [4]), "y"))
+def test_the_caller_does_not_wait_for_a_worker_that_is_not_ready(tmp_path):
+    caller, preparing = os.getpid(), tmp_path / "preparing"
+
+    def prepare(_):
+        if os.getpid() != caller:
+            preparing.touch()
+            time.sleep(3600)
+
+    def work(*_):
+        wait_until(preparing.exists)
+        return {"pid": os.getpid()}
+
+    with Jobs(2).start(prepare, np.zeros(10**6), {}) as pool:
+        assert set(column(pool.map(work, range(4), "Testing"), "pid")) == {caller}
+
+
+def test_the_caller_and_a_worker_run_tasks_at_once(tmp_path):
+    def meet(_, task):
+        (tmp_path / str(task)).touch()
+        wait_until((tmp_path / str(1 - task)).exists)
+        return {"pid": os.getpid()}
+
+    with Jobs(2).start(identity, None, {}) as pool:
+        assert len(set(column(pool.map(meet, [0, 1], "Testing"), "pid")) - {os.getpid()}) == 1
+
+
+@pytest.mark.usefixtures("away")
+def test_workers_and_kept_results_follow_autocast_and_the_default_dtype(tmp_path):
+    def products(jobs):
+        with jobs.start(identity, torch.full([1, 1], 1.001, dtype=torch.float32), {}) as pool:
+            results = pool.map(
+                lambda x, _: {"product": (x @ x).item(), "bytes": torch.ones(1).itemsize}, [0, 1], "Testing"
+            )
+        return round(float(results[1]["product"]), 3), int(results[1]["bytes"])
+
+    jobs = Jobs(2, folder=tmp_path)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert products(jobs) == (1, 4)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert products(jobs) == (1.002, 8)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert products(jobs) == (1.002, 4)
+
+
+@pytest.mark.usefixtures("away")
+def test_a_reused_worker_follows_the_callers_environment(monkeypatch):
+    jobs = Jobs(2)
+    for gain in "12":
+        monkeypatch.setenv("GAIN", gain)
+        with jobs.start(lambda _: int(os.environ["GAIN"]), None, {}) as pool:
+            assert pool.map(lambda gain, _: {"gain": gain}, [0, 1], "Testing")[1]["gain"] == int(gain)
+
+
+@pytest.mark.usefixtures("away")
+def test_a_worker_that_idled_out_is_replaced(monkeypatch):
+    monkeypatch.setattr("outlast.jobs.processes._IDLE_SECONDS", 1)
+    with Jobs(2).start(identity, 7, {}) as pool:
+        first = pool.map(lambda *_: {"pid": os.getpid()}, [0, 1], "Testing")
+        wait_until(lambda: is_gone(int(first[1]["pid"])))
+        assert column(pool.map(lambda state, _: {"state": state}, [0, 1], "Again"), "state").tolist() == [
+            7,
+            7,
+        ]
+
+
+@pytest.mark.usefixtures("away")
+def test_a_value_set_in_the_users_module_is_not_lost_in_a_worker(tmp_path, monkeypatch):
+    (tmp_path / "my_settings.py").write_text("GAIN = 1\ndef work(_, task): return {'y': task * GAIN}")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = importlib.import_module("my_settings")
+    settings.GAIN = 5
+    with pytest.warns(RuntimeWarning, match="other code or values"), Jobs(2).start(identity, 0, {}) as pool:
+        assert column(pool.map(settings.work, [1, 2], "Testing"), "y").tolist() == [5, 10]
+
+
+def test_a_model_that_owns_threads_runs_in_the_caller():
+    with ThreadPoolExecutor(1) as threads, Jobs(2).start(identity, threads, {}, copy=False) as pool:
+        with pytest.warns(RuntimeWarning, match="one core.*cannot pickle"):
+            results = pool.map(lambda own, task: {"y": own.submit(abs, task).result()}, [-1, -2], "Testing")
+        assert column(results, "y").tolist() == [1, 2]
 
 
 def test_a_single_task_runs_in_this_process():
@@ -109,27 +181,27 @@ def test_the_callers_model_generator_and_threads_are_untouched():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-@forks
-def test_rounds_share_workers_which_end_with_the_job():
-    prepare, shared, work = job()
-    with Jobs(2).start(prepare, shared, {}) as pool:
-        pids = {int(result["pid"]) for _ in range(3) for result in pool.map(work, range(4), "Testing")}
-    assert len(pids) <= 2
-    assert not any(map(psutil.pid_exists, pids))
+@pytest.mark.usefixtures("away")
+def test_jobs_share_workers_which_end_with_their_owner():
+    jobs = Jobs(2)
+    (pid,) = pids(jobs) | pids(jobs)
+    assert copy.deepcopy(jobs) == jobs
+    del jobs
+    wait_until(lambda: is_gone(pid), seconds=20)  # Sooner than it would idle out.
 
 
-@forks
+@pytest.mark.usefixtures("away")
 def test_a_tasks_error_reaches_the_caller_without_waiting_for_the_others():
     def work(_, task):
         if task == 0:
             raise InputError("No good.")
         time.sleep(3600)
 
-    with pytest.raises(InputError, match="No good"), Jobs(2).start(identity, None, {}) as pool:
+    with pytest.raises(InputError, match="No good"), Jobs(3).start(identity, None, {}) as pool:
         pool.map(work, range(4), "Testing")
 
 
-@forks
+@pytest.mark.usefixtures("away")
 def test_a_dead_worker_is_an_error_and_not_a_hang():
     with pytest.raises(ChildProcessError, match="fewer workers"), Jobs(2).start(identity, None, {}) as pool:
         pool.map(lambda *_: os._exit(1), range(4), "Testing")
@@ -160,6 +232,19 @@ def test_other_jobs_never_mix(tmp_path, change):
     np.testing.assert_array_equal(column(other, "y"), column(run(Jobs(1), **change), "y"))
 
 
+def test_a_change_that_shows_only_in_the_models_outputs_starts_afresh(tmp_path, monkeypatch):
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x - float(os.environ["SHIFT"]))
+
+    model, x = Shifted(4, 3), torch.randn(100, 4)
+    for shift in "02":
+        monkeypatch.setenv("SHIFT", shift)
+        kept = sweep(model, x, "dead", runs=4, jobs=Jobs(1, folder=tmp_path))
+        assert kept.to_json() == sweep(model, x, "dead", runs=4, jobs=Jobs(1)).to_json()
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_a_damaged_result_is_computed_again(tmp_path):
     whole = run(Jobs(1, folder=tmp_path))
     empty, cut, flipped, *_ = tmp_path.rglob("*.npz")
@@ -172,16 +257,14 @@ def test_a_damaged_result_is_computed_again(tmp_path):
 
 
 def test_no_flipped_bit_in_a_stored_result_goes_unseen(tmp_path):
-    store = Store(tmp_path, "job")
-    store.put("task", {"long": np.arange(1000.0), "short": np.ones(3)})
-    (path,) = tmp_path.rglob("*.npz")
+    write_result(path := tmp_path / "result.npz", {"long": np.arange(1000.0), "short": np.ones(3)})
     whole = path.read_bytes()
-    assert store.get("task")["long"].tolist() == list(range(1000))
+    assert read_result(path)["long"].tolist() == list(range(1000))
     for place in range(-300, 200):
         content = bytearray(whole)
         content[place] ^= 1
         path.write_bytes(content)
-        assert store.get("task") is None
+        assert read_result(path) is None
 
 
 def test_a_full_disk_leaves_only_whole_results(tmp_path, monkeypatch):
@@ -218,8 +301,8 @@ with Jobs(2, folder="kept").start(lambda model: model, model, {}) as pool:
 """
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
+def wait_until(condition, seconds=40):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -232,7 +315,7 @@ def is_gone(pid):
         return True
 
 
-@forks
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGINT"])
 def test_a_killed_script_leaves_no_workers_and_resumes(tmp_path, how):
     (tmp_path / "script.py").write_text(SCRIPT)
@@ -244,9 +327,12 @@ def test_a_killed_script_leaves_no_workers_and_resumes(tmp_path, how):
     with subprocess.Popen(
         command, cwd=tmp_path, stderr=subprocess.DEVNULL, preexec_fn=restore_ctrl_c
     ) as process:
-        wait_until(lambda: len(list(tmp_path.rglob("*.npz"))) == 3)
-        process.send_signal(getattr(signal, how))
-    wait_until(lambda: all(is_gone(int(pid)) for pid in log.read_text().split()[1::2]))
+        try:
+            wait_until(lambda: log.exists() and len(log.read_text().splitlines()) == 5)  # Two are held up.
+            children = psutil.Process(process.pid).children()
+        finally:
+            process.send_signal(getattr(signal, how))
+    wait_until(lambda: all(is_gone(child.pid) for child in children), seconds=20)
     log.unlink()
     (tmp_path / "go").touch()
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[0.0, 2.0, 4.0, 6.0, 8.0, 10.0]\n"
@@ -258,6 +344,7 @@ def test_a_job_too_large_is_refused_before_it_is_prepared():
         Jobs().start(pytest.fail, None, {}, worker_bytes=10**15).__enter__()
 
 
+@pytest.mark.usefixtures("away")
 def test_fewer_workers_start_where_more_would_not_fit():
     with Jobs(2).start(identity, None, {}, worker_bytes=capacity.memory_limit() * 2 // 3) as pool:
         assert set(column(pool.map(lambda *_: {"pid": os.getpid()}, range(4), "Testing"), "pid")) == {
@@ -277,6 +364,28 @@ def test_a_containers_cap_is_the_limit(tmp_path, monkeypatch, membership, file):
     monkeypatch.setattr(capacity, "_GROUPS", tmp_path)
     monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "cgroup")
     assert capacity.memory_limit() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize(("kind", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_ulimit_is_the_limit(kind, used):
+    process, kind = psutil.Process(), getattr(psutil, kind)
+    before = process.rlimit(kind)
+    process.rlimit(kind, (getattr(process.memory_info(), used) + 200_000_000, before[1]))
+    try:
+        limit = capacity.memory_limit()
+    finally:
+        process.rlimit(kind, before)
+    assert limit == pytest.approx(200_000_000, rel=0.05)
+
+
+def test_a_gpus_memory_is_the_limit_for_what_lies_on_it(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (50_000_000, 10**9))
+    monkeypatch.setattr(torch.accelerator, "memory_reserved", lambda _: 30_000_000)
+    monkeypatch.setattr(torch.accelerator, "memory_allocated", lambda _: 20_000_000)
+    monkeypatch.setattr("outlast.jobs.worker.Worker.accelerators", {torch.device("cuda:1")})
+    with pytest.raises(InputError, match=r"60\.0 MB that is free on cuda:1"):
+        Jobs().start(pytest.fail, None, {}, worker_bytes=70_000_000).__enter__()
 
 
 def test_progress_goes_to_standard_error(capsys):

@@ -57,6 +57,23 @@ def test_each_worker_prepares_once_and_agrees_with_a_local_run(client):
     assert not [name for name in client.cluster.scheduler.worker_plugins if name.startswith("outlast")]
 
 
+def test_a_job_outlasts_an_equal_one_on_the_same_scheduler(client):
+    def negated(pool):
+        return [int(result["y"]) for result in pool.map(lambda one, x: {"y": -one * x}, [1, 2], "Testing")]
+
+    with Jobs(scheduler=client).start(abs, 1, {}) as longer:
+        assert negated(longer) == [-1, -2]
+        with Jobs(scheduler=client.scheduler.address).start(abs, 1, {}) as shorter:
+            assert negated(shorter) == [-1, -2]
+        assert negated(longer) == [-1, -2]
+
+
+def test_what_a_killed_job_left_is_cleared_by_the_next(client):
+    client.register_plugin(distributed.WorkerPlugin(), name="outlast Client-gone 1")
+    run(Jobs(scheduler=client))
+    assert not [name for name in client.cluster.scheduler.worker_plugins if name.startswith("outlast")]
+
+
 def test_a_tasks_error_reaches_the_caller(client):
     def refuse(task):
         raise InputError("No good.")

@@ -1,7 +1,8 @@
 """One run of a command: its folder, its jobs, and presenting its result."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ import typer
 
 from outlast.cli.options import Running
 from outlast.cli.terminal import show, tell
+from outlast.errors import InputError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -47,6 +49,7 @@ class Run:
         self._origin = Origin(line, key, () if dataset is None else dataset.notes)
         self.folder = running.out or Path("outlast-results", f"{context.info_name}-{key[:10]}")
         require_free(self.folder, key, [*writes, "report.html", "summary.csv"])
+        context.with_resource(_reserved(self.folder))
         self.jobs = Jobs(
             running.workers, progress=True, folder=self.folder / "tasks", scheduler=running.scheduler
         )
@@ -69,6 +72,19 @@ class Run:
         tell(f"Report: {self.folder / 'report.html'}")
         if model is not None:
             tell(f"Model: {self.folder / FILE_NAME}")
+
+
+@contextmanager
+def _reserved(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder. The system lifts the lock if this one is killed."""
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(folder / "tasks" / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another command is writing to {folder}. Choose another folder, or wait.") from None
+    with lock:
+        yield
 
 
 def _named_files(context: typer.Context) -> list[bytes]:

@@ -1,11 +1,13 @@
 """Where a job's tasks run."""
 
+import itertools
 import multiprocessing
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,24 +17,29 @@ from loky import cpu_count
 from outlast.capacity import fitting, require_memory
 from outlast.errors import InputError, require_count
 from outlast.jobs.local import Local
+from outlast.jobs.numerics import Numerics
+from outlast.jobs.processes import Processes
 from outlast.jobs.progress import progress_bar
 from outlast.jobs.store import Arrays as Arrays
-from outlast.jobs.store import Store
-from outlast.jobs.worker import Worker
+from outlast.jobs.store import job_folder, read_result, result_path, write_result
+from outlast.jobs.worker import Call, Worker
 
 if TYPE_CHECKING:
     from distributed import Client
 
     from outlast.jobs.remote import Remote
 
+_PROCESS_BYTES = 300_000_000  # Python with PyTorch imported.
+
 
 @dataclass(frozen=True)
 class Jobs:
     """How to run a long computation. None of this changes its result.
 
-    `workers` is the number of local processes: by default one for each core, or one in all for a model on a
-    GPU. With a `folder`, finished tasks are kept there, and the same call resumes from them. With a
-    `scheduler`, a Dask client or address, the tasks run on that cluster.
+    `workers` is the number of local processes, the caller's among them: by default one for each core, or one
+    in all for a model on a GPU. Calls that share a `Jobs` share its processes. With a `folder`, finished
+    tasks are kept there, and the same call resumes from them. With a `scheduler`, a Dask client or address,
+    the tasks run on that cluster.
     """
 
     workers: int | None = None
@@ -60,62 +67,78 @@ class Jobs:
     ) -> Iterator[Pool[State]]:
         """Workers that each hold `prepare(shared)`, made from their own copy of every model in `shared`.
 
-        `shared` and `settings` are everything that decides the results. Each worker needs `worker_bytes`.
+        `shared` and `settings` are everything that decides the results. Put the healthy model's outputs in
+        `settings`: they show changes to its code that no hash can see. Each worker needs `worker_bytes`.
         Without `copy`, `prepare` gets the models themselves, and must see to it that they stay as they are.
         """
+        numerics = Numerics.current()
+        worker = Worker(prepare, shared, copy, numerics)
         if self.scheduler is None:
-            require_memory("this job", worker_bytes)
-        store = None if self.folder is None else Store(Path(self.folder), (prepare, shared, settings))
+            for device in (None, *worker.accelerators):
+                require_memory("this job", worker_bytes, device)
+        job = prepare, shared, settings, numerics
+        folder = None if self.folder is None else job_folder(Path(self.folder), job)
         with ExitStack() as cleanup:
-            yield Pool(self, Worker(prepare, shared, copy), worker_bytes, store, cleanup)
+            runner = cache(partial(self._runner, worker, worker_bytes, cleanup))
+            yield Pool(worker, runner, folder, self.progress)
+
+    def _runner(self, worker: Worker[Any], worker_bytes: int, cleanup: ExitStack) -> Local | Remote:
+        if self.scheduler is not None:
+            from outlast.jobs.remote import Remote
+
+            return Remote(worker, self.scheduler, cleanup)
+        local = Local(worker, self._processes, self._helpers(worker, worker_bytes))
+        return cleanup.enter_context(closing(local))
+
+    def _helpers(self, worker: Worker[Any], worker_bytes: int) -> int:
+        """How many processes to run beside this one."""
+        wanted = self.workers or (1 if worker.accelerators else cpu_count())
+        if wanted == 1 or multiprocessing.current_process().daemon:  # A daemon may have no children.
+            return 0
+        each = worker_bytes + _PROCESS_BYTES + 2 * worker.shared_bytes  # Packed, and unpacked.
+        return min(fitting(wanted, each, device) for device in (None, *worker.accelerators)) - 1
+
+    @cached_property
+    def _processes(self) -> Processes:
+        processes = Processes()
+        weakref.finalize(self, processes.stop)
+        return processes
 
 
 class Pool[State]:
     """Workers with their state in place. Nothing starts until a task needs it."""
 
     def __init__(
-        self, jobs: Jobs, worker: Worker[State], worker_bytes: int, store: Store | None, cleanup: ExitStack
+        self,
+        worker: Worker[State],
+        runner: Callable[[], Local | Remote],
+        folder: Path | None,
+        progress: bool,
     ) -> None:
-        self._jobs = jobs
-        self._worker = worker
-        self._worker_bytes = worker_bytes
-        self._store = store
-        self._cleanup = cleanup
+        self._worker, self._runner, self._folder, self._progress = worker, runner, folder, progress
+        self._rounds = itertools.count()
 
     @property
     def state(self) -> State:
         """This process's own state."""
         return self._worker.state
 
-    def map[Task](
-        self, work: Callable[[State, Task], Arrays], tasks: Sequence[Task], label: str
+    def map[Item](
+        self, work: Callable[[State, Item], Arrays], tasks: Sequence[Item], label: str
     ) -> list[Arrays]:
-        """`work(state, task)` for every task, in order. Each result depends on its task alone."""
-        kept = enumerate(self._store.get((work, task)) for task in tasks) if self._store else ()
-        results = {place: result for place, result in kept if result is not None}
-        pending = {place: task for place, task in enumerate(tasks) if place not in results}
-        if pending:
-            with (
-                progress_bar(label, len(results), len(tasks), shown=self._jobs.progress) as advance,
-                closing(self._runner.run(work, pending)) as finished,
-            ):
-                for place, result in finished:
-                    if self._store:
-                        self._store.put((work, tasks[place]), result)
-                    results[place] = result
+        """`work(state, task)` for every task, in order. No result may depend on which tasks ran before it."""
+        number = next(self._rounds)
+        calls = [Call(work, task, number, place) for place, task in enumerate(tasks)]
+        paths = [result_path(self._folder, call) for call in calls] if self._folder else []
+        results = {place: kept for place, kept in enumerate(map(read_result, paths)) if kept is not None}
+        if pending := [call for call in calls if call.place not in results]:
+            with progress_bar(label, len(results), len(calls), shown=self._progress) as advance:
+
+                def finish(call: Call, result: Arrays) -> None:
+                    if paths:
+                        write_result(paths[call.place], result)
+                    results[call.place] = result
                     advance()
-        return [results[place] for place in range(len(tasks))]
 
-    @cached_property
-    def _runner(self) -> Local | Remote:
-        if self._jobs.scheduler is None:
-            return Local(self._worker, self._processes(), self._cleanup)
-        from outlast.jobs.remote import Remote
-
-        return Remote(self._worker, self._jobs.scheduler, self._cleanup)
-
-    def _processes(self) -> int:
-        if multiprocessing.current_process().daemon:  # Such a process may have no children.
-            return 1
-        wanted = self._jobs.workers or (1 if self._worker.on_accelerator else cpu_count())
-        return fitting(wanted, self._worker_bytes)
+                self._runner().run(pending, finish)
+        return [results[call.place] for call in calls]

@@ -16,7 +16,7 @@ def progress_bar(label: str, done: int, total: int, *, shown: bool) -> Iterator[
 
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    # No refreshing thread, and no redirection: neither would survive the forking of workers.
+    # No redirection, which would take over the user's standard output.
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         *columns,

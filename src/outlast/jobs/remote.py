@@ -1,27 +1,27 @@
 """Tasks on a Dask cluster."""
 
-import socket
 import threading
-from collections.abc import Mapping
-from contextlib import ExitStack
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
-from distributed import Client, KilledWorker, WorkerPlugin, as_completed, get_worker
+from distributed import Client, KilledWorker, Scheduler, WorkerPlugin, as_completed, get_worker
 from distributed.comm.addressing import resolve_address
 
 from outlast.errors import InputError
-from outlast.jobs.digest import digest, own_source
+from outlast.jobs.digest import own_source
+from outlast.jobs.shipping import pack, unpack
 from outlast.jobs.store import Arrays
-from outlast.jobs.worker import Finished, Work, Worker
+from outlast.jobs.worker import Call, Finish, Worker
 
 # Tasks damage their worker's model and seed PyTorch's one generator, so a process runs one at a time.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 class Remote:
-    """Runs tasks through a Dask client, or the scheduler at an address."""
+    """Runs a job's calls through a Dask client, or the scheduler at an address."""
 
     def __init__(self, worker: Worker[Any], scheduler: str | Client, cleanup: ExitStack) -> None:
         self._client: Any = scheduler
@@ -31,19 +31,20 @@ class Remote:
                 self._client = cleanup.enter_context(Client(scheduler, set_as_default=False))
             except (OSError, ValueError) as error:
                 raise InputError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from error
-        # Named by its content, so that a resumed job replaces the shipment that a killed one left behind.
-        self._name = f"outlast-{digest(worker, socket.gethostname())[:24]}"
-        self._client.register_plugin(_Shipment(cloudpickle.dumps(worker)), name=self._name)
+        for name in self._client.run_on_scheduler(_abandoned):
+            with suppress(ValueError):  # Another job was quicker.
+                self._client.unregister_worker_plugin(name)
+        self._name = f"outlast {self._client.id} {uuid.uuid4()}"
+        self._client.register_plugin(_JobPlugin(pack(worker)), name=self._name)
         cleanup.callback(self._client.unregister_worker_plugin, self._name)
 
-    def run(self, work: Work, tasks: Mapping[int, object]) -> Finished:
-        """The results of the tasks, in any order."""
-        packed = [cloudpickle.dumps((work, task)) for task in tasks.values()]
-        futures = self._client.map(_run, packed, shipment=self._name, pure=False)
-        places = dict(zip(futures, tasks, strict=True))
+    def run(self, calls: Sequence[Call], finish: Finish) -> None:
+        """Hand each result to `finish` as it comes."""
+        futures = self._client.map(_run, [pack(call) for call in calls], plugin=self._name, pure=False)
+        call_of = dict(zip(futures, calls, strict=True))
         try:
             for future in as_completed(futures, loop=self._client.loop):
-                yield places[future], future.result()
+                finish(call_of[future], future.result())
                 future.release()
         except KilledWorker as error:
             raise ChildProcessError(
@@ -53,7 +54,7 @@ class Remote:
             self._client.cancel(futures)
 
 
-class _Shipment(WorkerPlugin):
+class _JobPlugin(WorkerPlugin):
     """The models and data. The scheduler hands them once to every worker, also to those that join later."""
 
     def __init__(self, packed: bytes) -> None:
@@ -63,12 +64,18 @@ class _Shipment(WorkerPlugin):
     def unpacked(self) -> Worker[Any]:
         if self._source != own_source():
             raise InputError("A Dask worker runs other code than this Outlast. Install the same one on all.")
-        worker: Worker[Any] = cloudpickle.loads(self._packed)
+        worker: Worker[Any] = unpack(self._packed)
         return worker
 
 
-def _run(work_and_task: bytes, shipment: str) -> Arrays:
-    plugin = get_worker().plugins[shipment]
-    assert isinstance(plugin, _Shipment)
+def _abandoned(dask_scheduler: Scheduler) -> list[str]:
+    """The plugins of jobs that were killed, whose clients have gone."""
+    ours = [name for name in dask_scheduler.worker_plugins if name.startswith("outlast ")]
+    return [name for name in ours if name.split()[1] not in dask_scheduler.clients]
+
+
+def _run(call: bytes, plugin: str) -> Arrays:
+    job = get_worker().plugins[plugin]
+    assert isinstance(job, _JobPlugin)
     with _ONE_AT_A_TIME:
-        return plugin.unpacked.run(*cloudpickle.loads(work_and_task))
+        return job.unpacked.run(unpack(call))

@@ -1,7 +1,7 @@
 """Running one task the same way wherever it lands."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
@@ -13,39 +13,68 @@ from torch import Tensor, nn
 
 from outlast.calling import learning, seeded
 from outlast.copying import copied
-from outlast.jobs.digest import digest
+from outlast.jobs.numerics import Numerics
 from outlast.jobs.store import Arrays
 
-type Work = Callable[[Any, Any], Arrays]
-# Results as they come, each with its task's place.
-type Finished = Generator[tuple[int, Arrays]]
+type Finish = Callable[[Call, Arrays], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`work` to be done on a `task`, which has this `place` in this `round` of its job."""
+
+    work: Callable[[Any, Any], Arrays]
+    task: object
+    round: int
+    place: int
+
+    @property
+    def seed(self) -> int:
+        """For PyTorch's global generator."""
+        sequence = np.random.SeedSequence(0, spawn_key=(self.round, self.place))
+        return int(sequence.generate_state(1, np.uint64)[0])
 
 
 class Worker[State]:
-    """A private state, made on first use, and the tasks that run on it."""
+    """A private state, made on first use, and the calls that run on it."""
 
-    def __init__(self, prepare: Callable[[Any], State], shared: object, copy: bool) -> None:
-        self._prepare, self._shared, self._copy = prepare, shared, copy
+    def __init__(
+        self, prepare: Callable[[Any], State], shared: object, copy: bool, numerics: Numerics
+    ) -> None:
+        self._prepare, self._shared, self._copy, self._numerics = prepare, shared, copy, numerics
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Worker, (self._prepare, self._shared, self._copy)
+        return Worker, (self._prepare, self._shared, self._copy, self._numerics)
 
     @cached_property
     def state(self) -> State:
         """What `prepare` makes of what is shared."""
-        with _repeatable(seed=0):
+        with self._repeatable(seed=0):
             return self._prepare(_with_own_models(self._shared) if self._copy else self._shared)
 
-    @property
-    def on_accelerator(self) -> bool:
-        """Whether any of the shared models or data lies outside main memory."""
-        return any(not tensor.is_cpu for part in _leaves(self._shared) for tensor in _tensors(part))
+    @cached_property
+    def accelerators(self) -> set[torch.device]:
+        """Where any of the shared models or data lies, other than in main memory."""
+        return {each.device for part in _leaves(self._shared) for each in _tensors(part) if not each.is_cpu}
 
-    def run(self, work: Work, task: object) -> Arrays:
-        """One task's result, which owns its memory."""
+    @property
+    def shared_bytes(self) -> int:
+        """The size of the shared models and data."""
+        parts = list(_leaves(self._shared))
+        arrays = {id(part): part.nbytes for part in parts if isinstance(part, np.ndarray)}
+        tensors = {id(each): each.numel() * each.itemsize for part in parts for each in _tensors(part)}
+        return sum((arrays | tensors).values())
+
+    def run(self, call: Call) -> Arrays:
+        """One call's result, which owns its memory."""
         state = self.state
-        with _repeatable(seed=int(digest(task)[:15], 16)):
-            return {name: np.array(values) for name, values in work(state, task).items()}
+        with self._repeatable(call.seed):
+            return {name: np.array(values) for name, values in call.work(state, call.task).items()}
+
+    @contextmanager
+    def _repeatable(self, seed: int) -> Iterator[None]:
+        with one_thread(), seeded(seed), learning(), self._numerics.applied():
+            yield
 
 
 @contextmanager
@@ -59,12 +88,6 @@ def one_thread() -> Iterator[None]:
     finally:
         if threads > 1:
             torch.set_num_threads(threads)
-
-
-@contextmanager
-def _repeatable(seed: int) -> Iterator[None]:
-    with one_thread(), seeded(seed), learning():
-        yield
 
 
 def _with_own_models(shared: object) -> object:
