@@ -1,7 +1,7 @@
 """Sending models, data and code to another process."""
 
-import inspect
 import io
+from contextlib import nullcontext
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -51,8 +51,8 @@ def _reduced(part: Any) -> tuple[Any, ...] | None:
             return _new, (fx.Node,), part.__getstate__() | {"meta": {}}
         case nn.Module() if is_parametrized(part):
             return _new, (type(part),), vars(part)
-        case nn.Module() if type(part).__name__ == "GuardsFn":  # An export's checks, in a compiler's wrapper.
-            return _new, (type(part),), vars(part) | {"forward": inspect.unwrap(part.forward)}
+    if type(part).__name__ == "DynamoConfigPatchProxy":  # A compiler's hint, on an export's input checks.
+        return nullcontext, ()
     if isinstance(part, _OPERATORS):
         return _operator, (str(part),)
     return None
