@@ -31,7 +31,8 @@ def pack(value: object) -> bytes:
             return _reduced(part) or super().reducer_override(part)
 
     # Unlike a plain pickle, `torch.save` keeps tensors that share memory together.
-    torch.save((value, _Check()), file := io.BytesIO(), SimpleNamespace(__name__="", Pickler=Pickler))
+    pickling = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
+    torch.save((value, _Check()), file := io.BytesIO(), pickling, cloudpickle.DEFAULT_PROTOCOL)
     return file.getvalue()
 
 
