@@ -22,7 +22,7 @@ import workloads
 from campaigns_peers import loop, peers
 
 import outlast
-from outlast import calling
+from outlast import batches, calling
 
 ONE_WORKER = outlast.Jobs(workers=1)
 # The hub's name, the kind of model, the number of inputs and the number of faults.
@@ -72,13 +72,13 @@ def listed(schedule):
 
 @torch.no_grad()
 def outputs(model, x, batch):
-    parts = [calling.call(model, part) for part in calling.batches(x, batch)]
+    parts = [calling.call(model, part) for part in batches.split(x, batch)]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def best_batch(model, x):
     """The batch size at which the loop is fastest."""
-    rows = calling.count(x)
+    rows = batches.count(x)
     sizes = [rows, *(size for size in (32, 64, 128, 1024) if size < rows)]
     return (
         min(sizes, key=lambda size: min(timed(outputs, model, x, size)[0] for _ in range(2)))
@@ -102,7 +102,7 @@ def compare(name, model, x, count, sample, seed, others=()):
     """Print a row for the loop and for each of the `others`, each a name and an injector."""
     schedule, batch = flips(model, count, seed), best_batch(model, x)
     seconds, result = timed(outlast.replay, model, x, schedule, jobs=ONE_WORKER)
-    print(f"{name}: {count:,} faults, {calling.count(x):,} inputs. Outlast {seconds:.2f} s ({result.route})")
+    print(f"{name}: {count:,} faults, {batches.count(x):,} inputs. Outlast {seconds:.2f} s ({result.route})")
     suspect = result.changed.any(1) | (schedule.failures["bit"] == 30)
     for tool, inject in [("loop", loop), *others]:
         chosen = np.union1d(

@@ -37,13 +37,9 @@ def copied[Model: nn.Module](model: Model, memo: Memo | None = None) -> Model:
     return twins[0]
 
 
-def pickled(value: object) -> bytes:
-    """`cloudpickle.dumps`, also for a model that holds a lock or the hooks of transformers."""
-    _Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Cloudpickle's, also for a model that holds a lock or the hooks of transformers."""
 
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         kind = type(value)
         if kind in _LOCKS:
@@ -54,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _Writer(_Pickler):
+class _Writer(ModelPickler):
     """Sets aside what is shared, and what copies itself, as tensors and exported modules do."""
 
     def __init__(self, file: io.BytesIO, copies: Memo) -> None:

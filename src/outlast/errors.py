@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from numbers import Integral
 
+_OUT_OF_MEMORY = ("allocate memory", "out of memory", "bad_alloc")
+
 
 class InputError(ValueError):
     """Something the caller passed cannot be used. The message names the cause; nothing was changed."""
@@ -22,10 +24,11 @@ def require_positive(name: str, value: float) -> None:
         raise InputError(f"{name} must be above 0, and finite; got {value}.")
 
 
-def require_count(name: str, value: int, low: int = 1) -> None:
-    """Refuse anything but a whole number of at least `low`."""
-    if not isinstance(value, Integral) or value < low:
-        raise InputError(f"{name} must be a whole number of at least {low}; got {value!r}.")
+def require_count(name: str, value: int, low: int = 1, high: float = math.inf) -> None:
+    """Refuse anything but a whole number from `low` to `high`."""
+    if not isinstance(value, Integral) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise InputError(f"{name} must be a whole number {bounds}; got {value!r}.")
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
@@ -40,3 +43,8 @@ def listing(names: Iterable[object], most: int = 20) -> str:
     shown = [str(name) for name in names]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the machine failed, and not the model. On the CPU, PyTorch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)

@@ -1,9 +1,9 @@
 import pytest
 
 from outlast import InputError
-from outlast.calling import seeded
 from outlast.campaigns import campaign
 from outlast.campaigns.graph.route import Graph
+from outlast.modules import seeded
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 
 import outlast
-from outlast import calling
+from outlast import batches, calling
 from outlast.campaigns.activations import activations
 from outlast.campaigns.population import Population
 from outlast.campaigns.subject import Subject
+from outlast.modules import in_mode
 
 SERIAL = outlast.Jobs(workers=1)
 
@@ -16,8 +17,8 @@ def faulty_outputs(model, x, schedule):
     """The healthy outputs, and those under each fault alone, by `damage` and the model's own forward."""
 
     def outputs():
-        with calling.in_mode(model, training=False), torch.no_grad():
-            return calling.call(model, calling.each(torch.clone, x))
+        with in_mode(model, training=False), torch.no_grad():
+            return calling.call(model, batches.each(torch.clone, x))
 
     healthy, faulty = outputs(), []
     for place in range(len(schedule)):

@@ -9,8 +9,8 @@ from scipy.stats import chisquare
 from torch import nn
 
 import outlast
-from outlast.calling import seeded
 from outlast.campaigns.population import Population
+from outlast.modules import seeded
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from outlast.calling import predict
 from PIL import Image
 from safetensors.torch import save_file
 
 from outlast import BitFlip, Exactly, InputError, Wear
-from outlast.calling import predict
 from outlast.copying import copied, pickled
 from outlast.files.data import load_data
 from outlast.files.models import load_model

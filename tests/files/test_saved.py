@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from outlast.calling import main_output
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
 from outlast import BitFlip, Exactly, InputError, Wear
-from outlast.calling import main_output, seeded
 from outlast.checksums import write_checked
 from outlast.cluster.cluster import Cluster
 from outlast.files.data import load_data
@@ -19,6 +19,7 @@ from outlast.files.saved import load, save
 from outlast.files.scaling import scaled
 from outlast.hardening.description import describe
 from outlast.hardening.methods import hardened
+from outlast.modules import seeded
 
 IRIS = load_data("iris")
 X = IRIS.inputs[::10].clone()

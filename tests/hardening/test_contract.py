@@ -13,6 +13,7 @@ from outlast.hardening.description import attach, describe
 from outlast.hardening.learning import Resample, Retrain
 from outlast.hardening.memory import unsealed
 from outlast.hardening.methods import METHODS, hardened
+from outlast.modules import seeded
 
 RECIPES = {name: [name] for name in METHODS} | {
     "resample": [Resample(2.0, epochs=1)],
@@ -60,7 +61,7 @@ MODELS = {
 
 
 def build(name):
-    with calling.seeded(0):
+    with seeded(0):
         model, x = MODELS[name]()
     return model.eval(), x
 

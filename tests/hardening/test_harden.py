@@ -18,6 +18,7 @@ from outlast.hardening import harden as hardening
 from outlast.hardening.method import Method
 from outlast.hardening.methods import candidates, mission_for, name_of
 from outlast.hardening.scoring import Exam, Marks
+from outlast.modules import seeded
 from outlast.stats.estimate import mean_of
 
 FLIPS = Wear("bitflip", "parameters", Exactly(fraction=0.01))
@@ -26,7 +27,7 @@ DEAD, STUCK = (Wear(fault, when=Exactly(fraction=0.25)) for fault in ("dead", "s
 
 @cache
 def problem(kind="classes"):
-    with calling.seeded(0):
+    with seeded(0):
         hidden = torch.randn(900, 3)
         x = hidden @ torch.randn(3, 16) + 0.1 * torch.randn(900, 16)
         y = {"regression": 50 * hidden[:, :2] + 7, "binary": (hidden[:, 0] > 0).long()}.get(
@@ -297,7 +298,7 @@ def test_rows_are_held_out_only_from_methods_that_read_them(methods, scored):
 
 
 def test_outputs_too_large_to_hold_are_refused_before_they_are_computed(monkeypatch):
-    monkeypatch.setattr("outlast.capacity.memory_limit", lambda: 10**9)
+    monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda: 10**9)
     language_model = nn.Sequential(nn.Embedding(10, 2), nn.Linear(2, 5000))
     tokens = torch.zeros(2000, 64, dtype=torch.long)
     with pytest.raises(outlast.InputError, match=r"outputs on 2,000 rows would need about 7\.7 GB"):

@@ -13,13 +13,14 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from outlast import BitFlip, Exactly, InputError, Saturated, Schedule, StuckBit, Wear, calling, damage
+from outlast import BitFlip, Exactly, InputError, Saturated, Schedule, StuckBit, Wear, damage
 from outlast.copying import copied
 from outlast.hardening.description import attach, describe, storage_bytes
 from outlast.hardening.guards import GuardWeights
 from outlast.hardening.memory import unsealed
 from outlast.hardening.methods import hardened
 from outlast.hardening.scrubbing import Scrub, advance, scrub
+from outlast.modules import seeded
 
 FLIPS = Wear("bitflip", "parameters", Exactly(fraction=0.01))
 X = torch.randn(64, 6, generator=torch.Generator().manual_seed(0))
@@ -27,7 +28,7 @@ both_codes = pytest.mark.parametrize("code", ["spare-bits", "secded"])
 
 
 def network():
-    with calling.seeded(0):
+    with seeded(0):
         return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))
 
 
@@ -132,7 +133,7 @@ def test_a_layer_called_alone_is_protected(code):
     "hooked", [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), nn.utils.spectral_norm]
 )
 def test_a_weight_that_a_hook_makes_is_protected_in_the_outermost_layer(method, hooked):
-    with calling.seeded(0):
+    with seeded(0):
         plain = hooked(nn.Linear(6, 3)).eval()
     place = divmod(int(plain.weight_orig.abs().argmax()), 6)
     model = copied(tough(method, plain))

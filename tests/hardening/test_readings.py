@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import outlast
 from outlast import Exactly, InputError, Resample, Retrain, Wear, calling, damage
+from outlast.modules import seeded
 
 DEAD = Wear("dead", when=Exactly(fraction=0.15))
 ALONE = outlast.Jobs(workers=1)
@@ -42,14 +43,14 @@ def under_damage(model, x):
 
 
 @cache
-@calling.seeded(0)
+@seeded(0)
 def regression():
     x = torch.randn(500, 6)
     return fitted(dense(2), x, torch.stack([x[:, 0] + x[:, 1].abs(), x[:, 2] - x[:, 3]], 1), "squared")
 
 
 @cache
-@calling.seeded(0)
+@seeded(0)
 def detector():
     x = torch.randn(2500, 6)
     y = (x[:, 0] + x[:, 1] + 0.7 * torch.randn(2500) > 3).long()
@@ -59,14 +60,14 @@ def detector():
 
 
 @cache
-@calling.seeded(0)
+@seeded(0)
 def labeller():
     x = torch.randn(800, 6)
     return fitted(dense(4), x, (x[:, :1] + 0.5 * x[:, 1:5] > 0).float(), "binary_cross_entropy")
 
 
 @cache
-@calling.seeded(0)
+@seeded(0)
 def segmenter():
     x = torch.randn(200, 2, 4, 4)
     model = nn.Sequential(nn.Conv2d(2, 16, 1), nn.ReLU(), nn.Conv2d(16, 3, 1))
@@ -135,7 +136,7 @@ def test_lifetime_heals_and_hardens_several_labels_to_a_row(written):
 
 def test_lifetime_keeps_a_fit_to_zeros_and_ones_a_regression():
     _, x, y = labeller()
-    with calling.seeded(0):
+    with seeded(0):
         model, *_ = fitted(dense(4), x, y, "squared")
     assert lifetime(model, (x, y), "single").settings.score == "R²"
 
@@ -177,7 +178,7 @@ class Tagger(nn.Module):
 
 
 def padded(task, pad):
-    with calling.seeded(0):
+    with seeded(0):
         model, ids = Tagger().eval(), torch.randint(1, 30, (60, 5))
     inputs = {"input_ids": F.pad(ids, (0, pad)), "attention_mask": F.pad(torch.ones_like(ids), (0, pad))}
     outputs = calling.predict(model, inputs)

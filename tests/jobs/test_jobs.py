@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 
-from outlast import InputError, capacity, sweep
+from outlast import InputError, sweep
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.store import read_result, write_result
 

@@ -11,13 +11,13 @@ from scipy.stats import chisquare
 from torch import nn
 
 import outlast
-from outlast.calling import seeded
 from outlast.cluster.judges import JUDGES
 from outlast.kernel.logistic import Logistic
 from outlast.kernel.networks import Networks
 from outlast.kernel.patterns import Patterns, Shuffled
 from outlast.kernel.plan import UnsuitableError
 from outlast.kernel.settings import Learning
+from outlast.modules import seeded
 
 STEPS = 40
 ANALOG = outlast.Mixture(

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
-from outlast.calling import seeded
+from outlast.modules import seeded
 from outlast.training import train as training
 from outlast.training.resampled import FreshFailures, Resampled
 from outlast.training.rules import Adam, Backprop

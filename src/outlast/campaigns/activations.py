@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from outlast import calling
+from outlast import batches
 from outlast.campaigns.subject import Subject
-from outlast.campaigns.twin import Twin
-from outlast.campaigns.watching import evaluating
 from outlast.errors import InputError, listing
+from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.components import Group, fits
 from outlast.faults.words import width
+from outlast.modules import evaluating, seeded
 
 
 @evaluating()
@@ -26,14 +26,19 @@ def activations(
     """The outputs of the layers that hold weights, or of any that `match`; and the layers out of reach."""
     names = _layers(subject.model, match, exclude)
     calls: dict[str, list[Group | None]] = defaultdict(list)
-    with calling.seeded(0):
-        twin = Twin(subject)
+    with seeded(0):
+        stand_in = ModelCopy(subject.model, subject.inputs, subject.task.run)
         for rows in (2, 3):  # No axis but the batch's can have both lengths.
             with ExitStack() as hooks:
                 for name in names:
                     hook = partial(_note_output, calls, name, rows)
-                    hooks.enter_context(twin.model.get_submodule(name).register_forward_hook(hook))
-                twin.answer(calling.take(subject.inputs, torch.arange(rows) % len(subject)))
+                    hooks.enter_context(stand_in.model.get_submodule(name).register_forward_hook(hook))
+                try:
+                    stand_in.run(batches.take(subject.inputs, torch.arange(rows) % len(subject)))
+                except (RuntimeError, ValueError, IndexError) as error:
+                    raise InputError(
+                        f"To find activations, the model must take {rows} rows: {error}"
+                    ) from error
     skipped = [name for name, outputs in calls.items() if None in outputs]
     groups = [
         min(filter(None, outputs), key=lambda group: group.size)

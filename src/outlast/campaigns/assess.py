@@ -10,14 +10,14 @@ from outlast.campaigns.activations import activations
 from outlast.campaigns.assessment import Assessment
 from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.inquiry import Inquiry
-from outlast.campaigns.outcomes import Prediction
 from outlast.campaigns.population import Population
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.subject import Subject, campaign_arguments
 from outlast.errors import InputError, require_count
 from outlast.faults.kinds import Fault
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Jobs
 from outlast.stats.strata import Goal
+from outlast.tasks.choice import Prediction, Request, TaskLike
 
 
 def assess(
@@ -34,7 +34,8 @@ def assess(
     exhaustive: bool = False,
     any_input: bool = False,
     labels: Any = None,
-    prediction: Prediction = "class",
+    task: TaskLike = None,
+    prediction: Prediction | None = None,
     tolerance: float | None = None,
     memory: float = MEMORY,
     seed: int = 0,
@@ -42,10 +43,28 @@ def assess(
 ) -> Assessment:
     """Estimate the share of (fault, input) pairs whose prediction changes: overall, by layer and by bit.
 
-    Faults strike `on` what a Wear can strike, or on "activations", narrowed by `match` and `exclude`.
-    Sampling stops at the first of `relative_margin` (by default 0.1), `margin` and a `budget` of pairs,
-    unless it is `exhaustive`. With `any_input`, each fault meets every input, which also gives the share of
-    faults that corrupt at least one. The other arguments are those of `replay`.
+    Sampling stops at the first of its goals to be met.
+
+    Args:
+        model: It stays as it is, and is run in evaluation mode.
+        x: A tensor, a tuple or dict of tensors, or a DataLoader.
+        fault: What fails, one at a time.
+        on: What it strikes: "weights" or "links", "biases", "gains", "parameters" or "nodes", or "activations".
+        match: Patterns for the names that can be struck; by default all.
+        exclude: Patterns for those that cannot.
+        relative_margin: Stop when the interval is within this share of the rate. With no other goal, 0.1.
+        margin: Stop when the interval is within this of the rate.
+        budget: Stop after this many pairs.
+        exhaustive: Try every fault on every input.
+        any_input: Try each sampled fault on every input, to find the share that corrupt at least one.
+        labels: The targets of the inputs, which a DataLoader may bring.
+        task: What the outputs mean. By default what the model declares, or a plain case.
+        prediction: Short for a task: "class", "next-token", "logit", "probability", or a function of the
+            healthy and the faulty outputs that returns a bool for each row.
+        tolerance: Short for a `Regression` with that tolerance, on each of the model's outputs.
+        memory: The bytes that each worker's caches may take.
+        seed: Fixes the sample.
+        jobs: Workers, progress and resuming.
 
     >>> import outlast, torch
     >>> model = torch.nn.Linear(2, 2, bias=False)
@@ -59,7 +78,8 @@ def assess(
     if exhaustive and has_goal:
         raise InputError("An exhaustive count takes no margin and no budget.")
     goal = Goal(margin, relative_margin if has_goal else 0.1, budget)
-    subject = Subject.checked(model, x, labels, prediction, tolerance)
+    inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
+    subject = Subject.checked(model, inputs, labels, settled)
     if any_input and budget is not None and budget < len(subject):
         raise InputError(f"With any_input each fault takes {len(subject):,} pairs: more than the budget.")
 
@@ -76,7 +96,7 @@ def assess(
 
     sites, most = [(group.site, group.name) for group in groups], budget or math.inf
     with start(subject, sites, faults=most, pairs=most, memory=memory, jobs=jobs) as campaign:
-        inquiry = Inquiry(campaign, population, len(subject), seed)
+        inquiry = Inquiry(campaign, population, subject, seed)
         findings = inquiry.count() if exhaustive else inquiry.sample(goal, any_input)
     settings = {
         "fault": repr(wear.fault),
@@ -86,8 +106,11 @@ def assess(
         **({"exhaustive": True} if exhaustive else vars(goal)),
         "any_input": findings.every_input,
         "inputs": len(subject),
-        "labels": subject.labels is not None,
-        "changed_if": str(subject.criterion),
+        "labels": subject.targets is not None,
+        "task": str(settled),
+        "score": subject.task.score_name(labelled=True),
+        "unused_metric": settled.score_name(labelled=True) if settled.has_metric else None,
+        "changed_if": settled.changed_if,
         "seed": seed,
     }
     return Assessment(findings, goal, spared, settings)

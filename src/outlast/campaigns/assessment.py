@@ -1,7 +1,7 @@
 """The answer of `assess`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +50,8 @@ class Assessment(Result):
         self.sdc = rate("sdc")
         self.masked = complement(self.sdc)
         self.non_finite = rate("non_finite")
-        self.accuracy_lost = difference(rate("lost"), rate("gained")) if settings["labels"] else None
+        lost = Estimate(*(findings.stakes * end for end in astuple(difference(rate("lost"), rate("gained")))))
+        self.accuracy_lost = lost if settings["labels"] else None
         self.any_input = rate("any_input") if findings.every_input else None
         self.without_effect = rate("without_effect")
         self.unused = rate("unused")
@@ -123,13 +124,20 @@ class Assessment(Result):
             f"{population.count:,} places among the {' and '.join(settings['on'])} of "
             f"{len(population.groups)} layers.",
             f"The rates describe these {settings['inputs']:,} inputs, each equally likely.",
-            "The reference is the model as given, in evaluation mode, with no fault. An input's prediction "
+            f"The task is {settings['task']}, and the reference is the model as given, in evaluation mode, with "
+            "no fault. An input's prediction "
             f"has changed if {settings['changed_if']}, or if its output is not finite.",
             f"Of the faults, {_percent(self.without_effect.value)} left the stored number as it was, and "
             f"{_percent(self.unused.value)} struck a tensor that the output does not depend on. "
             "Both count as masked.",
             f"Route: {self.route}.",
         ]
+        if settings["labels"]:
+            sentences.append(f"What is lost is {settings['score']}.")
+        if settings["unused_metric"]:
+            sentences.append(
+                f"The metric {settings['unused_metric']} cannot score single pairs, and has no part here."
+            )
         spared = f"These layers put out no row for each input, and were spared: {listing(self._spared)}."
         return [*sentences, spared] if self._spared else sentences
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from outlast import calling
-from outlast.campaigns.outcomes import RAN_PLAINLY, Flags
-from outlast.campaigns.pairs import slices
-from outlast.campaigns.runner import Plan, Runner, Task
-from outlast.campaigns.subject import Indices, Subject
+from outlast import batches
+from outlast.batches import slices
+from outlast.campaigns.outcomes import OUTCOME, RAN_PLAINLY, Records
+from outlast.campaigns.runner import PairsTask, Runner, RunnerPlan
+from outlast.campaigns.subject import Indices, Subject, weight_bytes
 from outlast.errors import require_positive
 from outlast.faults.schedule import Schedule
 from outlast.jobs.jobs import Jobs, Pool
@@ -34,22 +34,24 @@ def start(
 ) -> Iterator[Campaign]:
     """A campaign of at most so many `faults` and `pairs`, which strike these (site, name) pairs."""
     require_positive("memory", memory)
-    weight_bytes = subject.weight_bytes
-    is_tiny = faults <= _FEW_FAULTS and pairs * weight_bytes <= _LITTLE_WORK
-    plan = Plan(subject, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory))
-    input_bytes = sum(part.nbytes for part in calling.tensors(subject.inputs))
-    worker_bytes = int(min(memory / 4, MEMORY / 4, weight_bytes + _CACHE_PER_INPUT * input_bytes))
-    with (jobs or Jobs()).start(Runner, plan, {}, worker_bytes, copy=False) as pool:
-        yield Campaign(pool, weight_bytes)
+    size = weight_bytes(subject.model)
+    is_tiny = faults <= _FEW_FAULTS and pairs * size <= _LITTLE_WORK
+    plan = RunnerPlan(
+        subject, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory)
+    )
+    input_bytes = sum(part.nbytes for part in batches.tensors(subject.inputs))
+    worker_bytes = int(min(memory / 4, MEMORY / 4, size + _CACHE_PER_INPUT * input_bytes))
+    with (jobs or Jobs()).start(Runner, plan, {"healthy": subject.sample}, worker_bytes, copy=False) as pool:
+        yield Campaign(pool, size)
 
 
 class Campaign:
     """Finds out what becomes of pairs. A `label` is for the progress bar."""
 
-    def __init__(self, pool: Pool[Runner], weight_bytes: int) -> None:
+    def __init__(self, pool: Pool[Runner], model_bytes: int) -> None:
         self._pool, self._runner = pool, pool.state
         self._ran_plainly = False
-        pair_bytes = self._runner.row_bytes + weight_bytes / 16 + 4096
+        pair_bytes = self._runner.row_bytes + model_bytes / 16 + 4096
         self._task_pairs = int(_TASK_BYTES / pair_bytes / (1 if self._runner.graph else 8)) + 1
 
     @property
@@ -59,29 +61,29 @@ class Campaign:
             return "graph, but plain for faults that it cannot follow exactly"
         return self._runner.route
 
-    def crossed(self, schedule: Schedule, rows: Indices, label: str) -> Flags:
+    def crossed(self, schedule: Schedule, rows: Indices, label: str) -> Records:
         """[faults, rows]: every fault on each of these rows."""
-        flags = np.empty((len(schedule), len(rows)), np.uint8)
+        outcomes = np.empty((len(schedule), len(rows)), OUTCOME)
         order = np.argsort(schedule.failures["tensor"], kind="stable")  # A task then visits few layers.
         blocks = list(slices(len(rows), self._runner.block_size))
-        faults_in_task = max(1, self._task_size(flags.size) // blocks[0].stop)
+        faults_in_task = max(1, self._task_size(outcomes.size) // blocks[0].stop)
         cells = [(order[part], block) for block in blocks for part in slices(len(order), faults_in_task)]
-        tasks = [Task(schedule[faults], rows[block], crossed=True) for faults, block in cells]
+        tasks = [PairsTask(schedule[faults], rows[block], crossed=True) for faults, block in cells]
         for cell, answer in zip(cells, self._run(tasks, label), strict=True):
-            flags[cell] = answer
-        return flags
+            outcomes[cell] = answer
+        return outcomes
 
-    def paired(self, schedule: Schedule, rows: Indices, label: str) -> Flags:
+    def paired(self, schedule: Schedule, rows: Indices, label: str) -> Records:
         """[faults, 1]: each fault on its own row."""
         tensors, size = schedule.failures["tensor"], self._task_size(len(rows))
         blocks = self._blocks(rows, tensors)
         order = np.lexsort((tensors, blocks))
         by_block = np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1)
         cells = [block[part] for block in by_block for part in slices(len(block), size)]
-        flags = np.empty((len(rows), 1), np.uint8)
-        tasks = [Task(schedule[cell], rows[cell], crossed=False) for cell in cells]
-        flags[order] = np.concatenate(self._run(tasks, label))
-        return flags
+        outcomes = np.empty((len(rows), 1), OUTCOME)
+        tasks = [PairsTask(schedule[cell], rows[cell], crossed=False) for cell in cells]
+        outcomes[order] = np.concatenate(self._run(tasks, label))
+        return outcomes
 
     def _blocks(self, rows: Indices, tensors: Indices) -> Indices:
         """A block for each pair. Rows struck only in late layers go together: less is kept for those."""
@@ -95,7 +97,7 @@ class Campaign:
         """Smaller for a job that would otherwise have too few tasks to share among workers."""
         return min(self._task_pairs, max(pairs, self._task_pairs) // 8 + 1)
 
-    def _run(self, tasks: Sequence[Task], label: str) -> list[Flags]:
-        answers = [result["flags"] for result in self._pool.map(Runner.run, tasks, label)]
-        self._ran_plainly |= any((flags & RAN_PLAINLY).any() for flags in answers)
+    def _run(self, tasks: Sequence[PairsTask], label: str) -> list[Records]:
+        answers = [result["outcomes"] for result in self._pool.map(Runner.run, tasks, label)]
+        self._ran_plainly |= any((each["flags"] & RAN_PLAINLY).any() for each in answers)
         return answers

@@ -16,9 +16,6 @@ from outlast.stats.survival import median_life
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# The fall in score that the conclusion speaks of.
-_DROP = 0.05
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep(Result):
@@ -27,7 +24,7 @@ class Sweep(Result):
     rates: NDArray[np.float64]
     scores: NDArray[np.float64]
     healthy: float
-    _lowest_score: float
+    _bounds: tuple[float, float]
     settings: dict[str, Any]
 
     title = "Sweep"
@@ -46,7 +43,10 @@ class Sweep(Result):
 
     def conclusion(self) -> str:
         rate, score = self.settings["rate"], self.settings["score"]
-        limit, floor = self.highest_rate(self.healthy - _DROP), self.healthy - _DROP
+        limit, floor = (
+            self.highest_rate(self.healthy - self.settings["drop"]),
+            self.healthy - self.settings["drop"],
+        )
         reach = {0: f"at no {rate} tried", self.rates[-1]: f"at every {rate} tried, up to {limit.value:.3g}"}
         where = reach.get(limit.value, f"up to a {rate} of {limit.value:.3g}")
         return (
@@ -55,7 +55,7 @@ class Sweep(Result):
         )
 
     def summary(self) -> pd.DataFrame:
-        means = [asdict(bounded_mean(column, self._lowest_score)) for column in self.scores.T]
+        means = [asdict(bounded_mean(column, *self._bounds)) for column in self.scores.T]
         table = pd.DataFrame(means, index=pd.Index(self.rates, name="rate")).rename(columns={"value": "mean"})
         table[["p5", "median", "p95"]] = np.quantile(self.scores, [0.05, 0.5, 0.95], axis=0).T
         return table
@@ -82,13 +82,12 @@ class Sweep(Result):
 
     def assumptions(self) -> list[str]:
         settings = self.settings
-        agreement = f" An input disagrees if {settings['changed_if']}." * (settings["score"] == "agreement")
         return [
             f"Each of {settings['runs']} runs is one device. Its faults are {settings['fault']}, "
             f"spread evenly over {settings['components']:,} components among the "
             f"{' and '.join(settings['on'])}, none twice.",
-            f"The score is {settings['score']} on these {settings['inputs']:,} inputs, in evaluation mode."
-            f"{agreement} A non-finite output is always wrong.",
+            f"The task is {settings['task']}, and the score is {settings['score']} on these "
+            f"{settings['inputs']:,} inputs, in evaluation mode. A non-finite output is always wrong.",
             "The interval of a mean allows for rare devices that fail altogether, even if no run did.",
         ]
 
@@ -96,8 +95,8 @@ class Sweep(Result):
         return {
             "healthy": self.healthy,
             "highest_rate": {
-                "score": self.healthy - _DROP,
-                **asdict(self.highest_rate(self.healthy - _DROP)),
+                "score": self.healthy - self.settings["drop"],
+                **asdict(self.highest_rate(self.healthy - self.settings["drop"])),
             },
             "rates": self.summary().reset_index().to_dict("records"),
             "settings": self.settings,

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from outlast.batches import slices
 from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import Campaign
-from outlast.campaigns.outcomes import Flags
-from outlast.campaigns.pairs import slices
+from outlast.campaigns.outcomes import Records
 from outlast.campaigns.population import Population
+from outlast.campaigns.subject import Subject
 from outlast.faults.schedule import Schedule
 from outlast.stats.rates import Floats
 from outlast.stats.strata import Goal, Integers, Survey
@@ -16,8 +17,6 @@ from outlast.stats.strata import Goal, Integers, Survey
 _OUTCOMES = {
     "sdc": outcomes.CHANGED,
     "non_finite": outcomes.NON_FINITE,
-    "lost": outcomes.LOST,
-    "gained": outcomes.GAINED,
     "without_effect": outcomes.WITHOUT_EFFECT,
     "unused": outcomes.UNUSED,
 }
@@ -56,13 +55,15 @@ class Findings:
     every_input: bool
     worst: Suspects  # Their harm is the share of inputs that each was seen to corrupt.
     route: str
+    stakes: float  # The unit of what was "lost" and "gained".
 
 
 class Inquiry:
-    """The faults of a population, tried on some number of `inputs`."""
+    """The faults of a population, tried on a subject's inputs."""
 
-    def __init__(self, campaign: Campaign, population: Population, inputs: int, seed: int) -> None:
-        self._campaign, self._population, self._rows = campaign, population, np.arange(inputs)
+    def __init__(self, campaign: Campaign, population: Population, subject: Subject, seed: int) -> None:
+        self._campaign, self._population, self._rows = campaign, population, np.arange(len(subject))
+        self._stakes = subject.stakes
         self._rng = np.random.default_rng(seed)
         self._pairs = 0
         self._start_afresh()
@@ -101,8 +102,10 @@ class Inquiry:
         self._survey = self._population.survey()
         self._suspects = Suspects(self._population.listed(slice(0, 0))[1], np.empty(0))
 
-    def _tally(self, strata: Integers, faults: Schedule, flags: Flags, is_glimpse: bool = False) -> None:
+    def _tally(self, strata: Integers, faults: Schedule, found: Records, is_glimpse: bool = False) -> None:
+        flags, lost = found["flags"], found["lost"] / self._stakes
         shares = {name: (flags & flag != 0).mean(1) for name, flag in _OUTCOMES.items()}
+        shares |= {"lost": lost.clip(0, 1).mean(1, float), "gained": (-lost).clip(0, 1).mean(1, float)}
         self._survey.record(strata, {**shares, "any_input": np.ceil(shares["sdc"])})
         self._pairs += flags.size
         harm = shares["sdc"]
@@ -115,13 +118,15 @@ class Inquiry:
         if faults := self._suspects.faults:
             count = int(np.clip(self._pairs // 20 // len(faults), 1, len(self._rows)))
             rows = np.sort(self._rng.choice(self._rows, count, replace=False))
-            corrupted = (self._campaign.crossed(faults, rows, "Ranking") & outcomes.CHANGED).sum(1)
+            corrupted = (self._campaign.crossed(faults, rows, "Ranking")["flags"] & outcomes.CHANGED).sum(1)
             # The input that first showed a fault counts too.
             self._suspects = Suspects(faults, (corrupted + 1) / (count + 1)).ranked()
 
     def _findings(self, every_input: bool) -> Findings:
         route = self._campaign.route
-        return Findings(self._population, self._survey, self._pairs, every_input, self._suspects, route)
+        return Findings(
+            self._population, self._survey, self._pairs, every_input, self._suspects, route, self._stakes
+        )
 
 
 def _faults_at_once(inputs_each: int) -> int:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outlast.campaigns.twin import Twin
+from outlast.batches import slices
+from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Target
 from outlast.faults.words import as_words, corrupt, storage
@@ -50,8 +51,8 @@ class Pairs:
 class WeightFlaws:
     """What each of a target's faults, alone, makes of a weight: element `index` becomes `values`."""
 
-    def __init__(self, twin: Twin, target: Target) -> None:
-        self.name, self._twin = target.name, twin
+    def __init__(self, stand_in: ModelCopy, target: Target) -> None:
+        self.name, self._stand_in = target.name, stand_in
         self.index = torch.tensor(target.hits["index"], device=self.stored.device)
         self._healthy = self.stored.take(self.index)
         self.values = corrupt(self._healthy, target.hits)
@@ -60,7 +61,7 @@ class WeightFlaws:
     @property
     def stored(self) -> Tensor:
         """The weight's numbers, to be read."""
-        stored = storage(self._twin.state[self.name])
+        stored = storage(self._stand_in.state[self.name])
         assert stored is not None
         return stored
 
@@ -76,7 +77,7 @@ class WeightFlaws:
 
     @cached_property
     def _writable(self) -> Tensor:
-        self._twin.own(self.name)
+        self._stand_in.own(self.name)
         return self.stored
 
 
@@ -114,9 +115,3 @@ def hooked(faults: OutputFaults) -> Iterator[None]:
         faults.outlet.register_forward_hook(faults.after_outlet),
     ):
         yield
-
-
-def slices(count: int, most: int) -> Iterator[slice]:
-    """The fewest even slices of `count` items that hold at most `most` each."""
-    parts = -(-count // most)
-    return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))

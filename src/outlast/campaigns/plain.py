@@ -1,18 +1,19 @@
 """The route that works for every model: put one fault in, run all of it, take the fault out."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from outlast import calling
-from outlast.campaigns.outcomes import UNUSED
-from outlast.campaigns.pairs import Volley, hooked
+from outlast import batches
+from outlast.campaigns.outcomes import RAISED, RAN_PLAINLY, UNUSED, Outcomes
+from outlast.campaigns.pairs import Pairs, Volley, hooked
 from outlast.campaigns.subject import Subject
-from outlast.campaigns.twin import Twin
-from outlast.errors import InputError
+from outlast.errors import InputError, is_out_of_memory
+from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.outputs import OutputFaults
+from outlast.tasks.task import UnreadableError
 
 # Small outputs are judged many faults at a time, or judging would cost more than running.
 _NUMBERS_JUDGED_AT_ONCE = 2**16
@@ -20,7 +21,7 @@ _NUMBERS_JUDGED_AT_ONCE = 2**16
 
 class _Healthy(NamedTuple):
     outputs: Tensor
-    reference: Tensor
+    reference: Any
 
 
 class Plain:
@@ -29,33 +30,50 @@ class Plain:
     If they are known not to, the healthy `outputs` on the whole block can be given.
     """
 
-    def __init__(self, twin: Twin, block: Subject, outputs: Tensor | None = None) -> None:
-        self._twin, self._block, self._outputs = twin, block, outputs
+    def __init__(self, stand_in: ModelCopy, block: Subject, outputs: Tensor | None = None) -> None:
+        self._stand_in, self._block, self._outputs = stand_in, block, outputs
         self._known: dict[bytes, _Healthy] = {}
+        self._raised = False
 
-    def run(self, volley: Volley) -> Tensor:
-        """The flags of pairs on the block's rows."""
-        judged, waiting, is_used = [], [], False
+    def run(self, volley: Volley, outcomes: Outcomes) -> None:
+        """Fill in the outcomes of pairs on the block's rows."""
+        waiting, is_used, self._raised = [], False, False
         for fault, own in volley.pairs.by_fault():
             healthy = self._healthy(own.rows)
             outputs, was_used = self._under(volley, fault, own.rows, healthy.outputs)
             is_used |= was_used
-            waiting.append((outputs, healthy.reference, own.rows))
+            waiting.append((own, outputs, healthy.reference))
             if len(waiting) * outputs.numel() > _NUMBERS_JUDGED_AT_ONCE:
-                judged.append(self._judge(waiting))
+                self._judge(waiting, outcomes)
                 waiting = []
-        flags = torch.cat([*judged, self._judge(waiting)] if waiting else judged)
+        if waiting:
+            self._judge(waiting, outcomes)
+        if self._raised:  # If it was the machine that failed, as a GPU does for good, it fails here too.
+            self._answer(own.rows)
+        flags = outcomes.flags.view(-1)[ids := volley.pairs.ids]
         # Rows other than those that were watched may take another path, so a change proves a use.
-        return flags if is_used or flags.any() else flags | UNUSED
+        outcomes.record(
+            ids, flags | RAN_PLAINLY | RAISED * self._raised | UNUSED * (not (is_used or flags.any()))
+        )
 
-    def _judge(self, batches: list[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-        return self._block.flags(*map(torch.cat, zip(*batches, strict=True)))
+    def _judge(self, waiting: list[tuple[Pairs, Tensor, Any]], outcomes: Outcomes) -> None:
+        pairs, outputs, references = zip(*waiting, strict=True)
+        ids, rows = torch.cat([each.ids for each in pairs]), torch.cat([each.rows for each in pairs])
+        outcomes.record(ids, *self._block.judge(torch.cat(outputs), batches.concatenate(references), rows))
 
     def _healthy(self, rows: Tensor) -> _Healthy:
         key = rows.cpu().numpy().tobytes()
         if key not in self._known:
-            outputs = self._answer(rows) if self._outputs is None else self._outputs[rows]
-            self._known[key] = _Healthy(outputs, self._block.reference(outputs, rows))
+            try:
+                outputs = self._answer(rows) if self._outputs is None else self._outputs[rows]
+            except Exception as error:
+                if isinstance(error, InputError) or is_out_of_memory(error):
+                    raise
+                raise InputError(
+                    f"The healthy model fails on {len(rows)} of the rows alone: {error!r}. If it needs them all "
+                    "at once, as on a graph, make them one row."
+                ) from error
+            self._known[key] = _Healthy(outputs, self._block.reference(outputs))
         return self._known[key]
 
     def _under(self, volley: Volley, fault: int, rows: Tensor, healthy: Tensor) -> tuple[Tensor, bool]:
@@ -63,8 +81,8 @@ class Plain:
         target = volley.target
         if volley.flaws:
             with volley.flaws.in_force(fault):  # Cloned, since the output may be a view of the weight.
-                return self._faulty(rows, healthy).clone(), self._twin.reads(target.name)
-        faults = OutputFaults(self._twin.model, replace(target, hits=target.hits[[fault]]))
+                return self._faulty(rows, healthy).clone(), self._stand_in.reads(target.name)
+        faults = OutputFaults(self._stand_in.model, replace(target, hits=target.hits[[fault]]))
         with hooked(faults):
             return self._faulty(rows, healthy), faults.calls > 0
 
@@ -72,12 +90,15 @@ class Plain:
         """The outputs. A row on which the fault makes the model raise an error gets no usable answer."""
         try:
             return self._answer(rows)
-        except InputError, MemoryError, torch.OutOfMemoryError:
-            raise
-        except Exception:
-            if len(rows) > 1:
-                return torch.cat(list(map(self._faulty, rows.split(1), healthy.split(1), strict=True)))
-            return healthy * torch.nan if healthy.is_floating_point() else ~healthy
+        except Exception as error:
+            if is_out_of_memory(error) or (
+                isinstance(error, InputError) and not isinstance(error, UnreadableError)
+            ):
+                raise
+        self._raised = True
+        if len(rows) > 1:
+            return torch.cat(list(map(self._faulty, rows.split(1), healthy.split(1), strict=True)))
+        return healthy * torch.nan if healthy.is_floating_point() else ~healthy
 
     def _answer(self, rows: Tensor) -> Tensor:
-        return self._twin.answer(calling.each(lambda part: part.index_select(0, rows), self._block.inputs))
+        return self._block.outputs(self._stand_in, batches.take(self._block.inputs, rows))

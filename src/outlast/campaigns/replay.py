@@ -9,12 +9,12 @@ from torch import nn
 
 from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import MEMORY, start
-from outlast.campaigns.outcomes import Prediction
-from outlast.campaigns.subject import Subject
-from outlast.capacity import require_memory
+from outlast.campaigns.subject import Subject, campaign_arguments
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Jobs
+from outlast.memory_limits import require_memory
+from outlast.tasks.choice import Prediction, Request, TaskLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +26,7 @@ class Replay:
 
     schedule: Schedule
     route: str
-    _flags: outcomes.Flags
+    _outcomes: outcomes.Records
     _labelled: bool
 
     @property
@@ -47,20 +47,20 @@ class Replay:
         """
         columns: dict[str, Any] = {"sdc": self.changed.mean(1), "non_finite": self.non_finite.mean(1)}
         if self._labelled:
-            columns["accuracy_lost"] = self._has(outcomes.LOST).mean(1) - self._has(outcomes.GAINED).mean(1)
+            columns["accuracy_lost"] = self._outcomes["lost"].mean(1, float)
         columns["without_effect"] = self._has(outcomes.WITHOUT_EFFECT)[:, 0]
         columns["unused"] = self._has(outcomes.UNUSED).all(1)
         return self.schedule.to_frame().assign(**columns)
 
     def __repr__(self) -> str:
-        (faults, inputs), changed = self._flags.shape, self.changed
+        (faults, inputs), changed = self._outcomes.shape, self.changed
         return (
             f"Replay of {faults:,} faults on {inputs:,} inputs: {changed.sum():,} predictions changed, "
             f"by {changed.any(1).sum():,} faults. Route: {self.route}."
         )
 
     def _has(self, flag: int) -> NDArray[np.bool_]:
-        return np.asarray(self._flags & flag != 0)
+        return np.asarray(self._outcomes["flags"] & flag != 0)
 
 
 def replay(
@@ -69,16 +69,25 @@ def replay(
     schedule: Schedule,
     *,
     labels: Any = None,
-    prediction: Prediction = "class",
+    task: TaskLike = None,
+    prediction: Prediction | None = None,
     tolerance: float | None = None,
     memory: float = MEMORY,
     jobs: Jobs | None = None,
 ) -> Replay:
     """Try each fault alone on each input, against the healthy model in evaluation mode.
 
-    `prediction` is "class", "next-token", "logit", "probability", or a function of the healthy and the faulty
-    outputs that returns a bool for each row. A `tolerance` judges a regression instead. Each worker keeps its
-    caches within `memory` bytes.
+    Args:
+        model: It stays as it is, and is run in evaluation mode.
+        x: A tensor, a tuple or dict of tensors, or a DataLoader.
+        schedule: The faults. Their times play no part.
+        labels: The targets of the inputs, which a DataLoader may bring.
+        task: What the outputs mean. By default what the model declares, or a plain case.
+        prediction: Short for a task: "class", "next-token", "logit", "probability", or a function of the
+            healthy and the faulty outputs that returns a bool for each row.
+        tolerance: Short for a `Regression` with that tolerance, on each of the model's outputs.
+        memory: The bytes that each worker's caches may take.
+        jobs: Workers, progress and resuming.
 
     >>> import outlast, torch
     >>> model = torch.nn.Linear(2, 2, bias=False)
@@ -87,10 +96,11 @@ def replay(
     >>> outlast.replay(model, torch.tensor([[2.0, 1.0], [1.0, 2.0]]), faults).changed.tolist()
     [[True, False], [False, False]]
     """
-    subject = Subject.checked(model, x, labels, prediction, tolerance)
+    inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
+    subject = Subject.checked(model, inputs, labels, settled)
     sites = [(target.site, target.name) for target in locate(model, schedule)]
     faults, rows = len(schedule), len(subject)
-    require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 3 * faults * rows)
+    require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 12 * faults * rows)
     with start(subject, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
-        flags = campaign.crossed(schedule, np.arange(rows), "Replaying")
-    return Replay(schedule, campaign.route, flags, subject.labels is not None)
+        found = campaign.crossed(schedule, np.arange(rows), "Replaying")
+    return Replay(schedule, campaign.route, found, subject.targets is not None)

@@ -2,76 +2,138 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
-from outlast import calling
-from outlast.answers import unlabelled_where
-from outlast.calling import Inputs
-from outlast.campaigns.outcomes import Criterion, Prediction
+from outlast import batches
+from outlast.batches import Batch
+from outlast.campaigns.outcomes import CHANGED, NON_FINITE, Judged
 from outlast.errors import InputError
+from outlast.evaluation.model_copy import ModelCopy, checked_task
+from outlast.evaluation.scorer import Scorer
+from outlast.examples import as_data
 from outlast.faults.records import Target
+from outlast.heads import finite_rows
+from outlast.modules import evaluating, seeded
+from outlast.tasks.choice import Request
+from outlast.tasks.comparison import Comparison
+from outlast.tasks.probe import on_few_rows
+from outlast.tasks.task import Task, UnreadableError
 
 type Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Subject:
-    """The user's model, its inputs, their labels if any, and what counts as a changed prediction."""
+    """The user's model and inputs, their `targets` if they have labels, and the task that judges them.
+
+    The engines follow one tensor of outputs, so several heads are packed side by side. `sample` has the
+    healthy outputs of a few rows, unpacked.
+    """
 
     model: nn.Module
-    inputs: Inputs
-    labels: Tensor | None
-    criterion: Criterion
+    inputs: Batch
+    targets: Any
+    task: Task
+    sample: Any
 
     @classmethod
-    def checked(
-        cls, model: nn.Module, x: Any, labels: Any, prediction: Prediction, tolerance: float | None
-    ) -> Subject:
-        """The subject for the user's arguments."""
-        if not isinstance(model, nn.Module):
-            raise InputError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
-        if isinstance(x, DataLoader):
-            x, own_labels = calling.as_data(x, model)
-            if labels is not None and own_labels is not None:
-                raise InputError("The DataLoader has labels of its own, so `labels` would be a second set.")
-            labels = own_labels if labels is None and not callable(prediction) else labels
-        inputs, labels = calling.as_data((x, labels), model)
-        mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
-        if mask is None or mask.all():
-            return cls(model, inputs, labels, Criterion(prediction, tolerance))
-        labels = None if labels is None else unlabelled_where(mask == 0, labels)
-        return cls(model, inputs, labels, Criterion(prediction, tolerance, padded=True))
+    @evaluating()
+    def checked(cls, model: nn.Module, inputs: Batch, labels: Batch | None, task: Task) -> Subject:
+        """The subject for a settled task, which is scored by its own rule, as pairs are single rows."""
+        labels, task = labels if task.reads_labels else None, task.without_metric()
+        with seeded(0):
+            predict = partial(predicted, stand_in := ModelCopy(model, inputs, task.run), task)
+            sample = batches.take(on_few_rows(predict, inputs), slice(2))
+            task.changed(task.answers(sample), task.answers(sample))  # Refuses a task that cannot say.
+            if labels is None:
+                return cls(model, inputs, None, task, sample)
+            if task.needs_answers(targets := task.targets(inputs, sample, labels)):
+                stand_in.set_apart()
+                task = Scorer(task, predict, inputs, labels).task
+        return cls(model, inputs, targets, task.fitted(targets), sample)
 
     def __len__(self) -> int:
-        return calling.count(self.inputs)
+        return batches.count(self.inputs)
 
     @property
-    def weight_bytes(self) -> int:
-        """The size of the model's parameters."""
-        return sum(weight.nbytes for weight in self.model.parameters())
+    def stakes(self) -> float:
+        """The most that a pair can lose or gain."""
+        return 1.0 if self.targets is None else max(float(self.task.stakes(self.targets).max()), 1)
 
     def take(self, rows: Indices) -> Subject:
         """The same model on some of the rows, which are sorted and distinct."""
         is_range = rows[-1] - rows[0] < len(rows)
         chosen = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows)
-        return replace(self, inputs=calling.take(self.inputs, chosen), labels=self._labels(chosen))
+        return replace(self, inputs=batches.take(self.inputs, chosen), targets=self._targets(chosen))
 
-    def reference(self, healthy: Tensor, rows: Tensor | None = None) -> Tensor:
-        """What to compare with, from the healthy outputs on some rows or on all."""
-        return self.criterion.reference(healthy, len(self if rows is None else rows), self._labels(rows))
+    def outputs(self, stand_in: ModelCopy, inputs: Batch) -> Tensor:
+        """What the task reads of a model's output, packed. The model may write to the inputs."""
+        outputs = self.task.read(stand_in.run(inputs), inputs)
+        heads, usual = batches.tensors(outputs), batches.tensors(self.sample)
+        if [each.shape[1:] for each in heads] != [each.shape[1:] for each in usual]:
+            raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them.")
+        return (
+            outputs
+            if isinstance(outputs, Tensor)
+            else torch.cat([each.reshape(len(each), -1) for each in heads], 1)
+        )
 
-    def flags(self, outputs: Tensor, reference: Tensor, rows: Tensor | None = None) -> Tensor:
-        """The outcomes of faulty outputs on some rows or on all."""
-        return self.criterion.flags(outputs, reference, self._labels(rows))
+    def reference(self, healthy: Tensor) -> Any:
+        """What is kept of the healthy outputs to compare others with."""
+        if not finite_rows(healthy).all():
+            raise InputError("The healthy model gives NaN or infinity, so no fault can be blamed.")
+        return self.task.answers(self._unpacked(healthy))
 
-    def _labels(self, rows: Tensor | slice | None) -> Tensor | None:
-        return self.labels if self.labels is None or rows is None else self.labels[rows]
+    def judge(self, outputs: Tensor, reference: Any, rows: Tensor) -> Judged:
+        """The outcomes of faulty outputs on some rows."""
+        answers, is_broken = self.task.answers(self._unpacked(outputs)), ~finite_rows(outputs)
+        flags = (self.task.changed(reference, answers) | is_broken) * CHANGED + is_broken * NON_FINITE
+        if (targets := self._targets(rows)) is None:
+            return flags.to(torch.uint8), None
+        return flags.to(torch.uint8), self.task.errors(answers, targets) - self.task.errors(
+            reference, targets
+        )
+
+    def _unpacked(self, outputs: Tensor) -> Any:
+        if isinstance(self.sample, Tensor):
+            return outputs
+        parts = iter(outputs.split([each[0].numel() for each in batches.tensors(self.sample)], 1))
+        return batches.each(lambda usual: next(parts).reshape(-1, *usual.shape[1:]), self.sample)
+
+    def _targets(self, rows: Tensor | slice) -> Any:
+        return None if self.targets is None else batches.take(self.targets, rows)
+
+
+def campaign_arguments(
+    model: nn.Module, x: Any, labels: Any, request: Request
+) -> tuple[Batch, Batch | None, Task]:
+    """The user's inputs, labels and task, checked against the model."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
+    if isinstance(x, torch.utils.data.DataLoader):
+        x, own_labels = as_data(x, model)
+        if labels is not None and own_labels is not None:
+            raise InputError("The DataLoader has labels of its own, so `labels` would be a second set.")
+        labels = own_labels if labels is None and not isinstance(request.task, Comparison) else labels
+    inputs, labels = as_data((x, labels), model)
+    return inputs, labels, checked_task(request, model, inputs, labels)
+
+
+def predicted(stand_in: ModelCopy, task: Task, inputs: Batch) -> Any:
+    """`task.predict`, from the state that the model was given in."""
+    with stand_in.fresh():
+        return task.predict(stand_in.model, inputs)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """The size of a model's parameters."""
+    return sum(weight.nbytes for weight in model.parameters())
 
 
 def require_timeless(targets: Sequence[Target]) -> None:

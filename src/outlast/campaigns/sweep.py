@@ -2,28 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from outlast.campaigns.curve import Sweep
-from outlast.campaigns.marking import Marker
-from outlast.campaigns.outcomes import Prediction
-from outlast.campaigns.subject import Subject, require_timeless
-from outlast.campaigns.twin import Twin
-from outlast.campaigns.watching import evaluating
-from outlast.capacity import require_memory
+from outlast.campaigns.subject import campaign_arguments, predicted, require_timeless, weight_bytes
 from outlast.errors import require_between, require_count
+from outlast.evaluation.loop import Damaged, follow
+from outlast.evaluation.model_copy import ModelCopy
+from outlast.evaluation.scorer import Scorer
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
 from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Arrays, Jobs
+from outlast.memory_limits import require_memory
+from outlast.modules import evaluating, seeded
 from outlast.stats.rates import Floats
+from outlast.tasks.choice import Prediction, Request, TaskLike
+from outlast.tasks.task import DROP
 
 # A failure's columns in a schedule, its hit, and what restores it.
 _FAILURE_BYTES = 96
+_MOST_RUNS = 1_000_000
 
 
 def sweep(
@@ -37,15 +41,35 @@ def sweep(
     match: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     labels: Any = None,
-    prediction: Prediction = "class",
+    task: TaskLike = None,
+    prediction: Prediction | None = None,
     tolerance: float | None = None,
+    drop: float = DROP,
     seed: int = 0,
     jobs: Jobs | None = None,
 ) -> Sweep:
     """Score a model at each of several `rates`: bit error rates for bit faults, otherwise failed fractions.
 
-    Each run is one device, in which the faults at a rate include those at every lower rate. The score is
-    accuracy or R² against `labels`, or else agreement with the healthy model, judged as in `replay`.
+    Each run is one device, in which the faults at a rate include those at every lower rate. The score is the
+    task's, against `labels` or else against the healthy model's answers.
+
+    Args:
+        model: It stays as it is, and is run in evaluation mode.
+        x: A tensor, a tuple or dict of tensors, or a DataLoader.
+        fault: What fails.
+        rates: By default from about one fault to just past where a trial device has failed.
+        runs: Devices to simulate.
+        on: What it strikes: "weights" or "links", "biases", "gains", "parameters" or "nodes".
+        match: Patterns for the names that can be struck; by default all.
+        exclude: Patterns for those that cannot.
+        labels: The targets of the inputs, which a DataLoader may bring.
+        task: What the outputs mean. By default what the model declares, or a plain case.
+        prediction: Short for a task: "class", "next-token", "logit", "probability", or a function of the
+            healthy and the faulty outputs that returns a bool for each row.
+        tolerance: Short for a `Regression` with that tolerance, on each of the model's outputs.
+        drop: The loss of score that the conclusion speaks of.
+        seed: Fixes the faults.
+        jobs: Workers, progress and resuming.
 
     >>> import outlast, torch
     >>> model = torch.nn.Linear(2, 2, bias=False)
@@ -54,38 +78,54 @@ def sweep(
     >>> result.summary()["mean"].tolist()
     [1.0, 0.5]
     """
-    require_count("runs", runs)
+    require_count("runs", runs, high=_MOST_RUNS)
+    require_between("drop", drop, 0)
     require_count("seed", seed, low=0)
-    subject = Subject.checked(model, x, labels, prediction, tolerance)
+    inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
     wear = Wear(fault, on, match=match, exclude=exclude)
     components, by_bit = wear.components(model), wear.fault.positions(64) is not None
     for rate in () if rates is None else rates:
         require_between("A rate", rate, 0, 1)
     grid = _usual_rates(components, by_bit) if rates is None else np.unique(np.asarray(rates, dtype=float))
     require_count("The number of rates", len(grid))
-    needed = int(grid[-1] * components) * _FAILURE_BYTES + subject.weight_bytes
+    needed = int(grid[-1] * components) * _FAILURE_BYTES + weight_bytes(model)
     require_memory(f"a rate of {grid[-1]:g} in {components:,} components", needed)
 
-    with (jobs or Jobs()).start(_Device, (subject, wear), {}, needed, copy=False) as pool:
-        device = pool.state
+    with evaluating(), seeded(0):
+        stand_in = ModelCopy(model, inputs, settled.run)
+        stand_in.set_apart()
+        scorer = Scorer(settled, partial(predicted, stand_in, settled), inputs, labels, drop)
+        del stand_in
+    with (jobs or Jobs()).start(
+        _Device, (model, scorer, wear), {"healthy": scorer.sample}, needed, copy=False
+    ) as pool:
         if rates is None:
-            (trial,) = pool.map(_Device.run, [_Run(seed, runs, grid * components)], "Finding the range")
-            grid = grid[: _telling(trial["scores"], device.healthy)]
-        tasks = [_Run(seed, number, grid * components) for number in range(runs)]
+            (trial,) = pool.map(_Device.run, [_Sample(seed, runs, grid * components)], "Finding the range")
+            grid = grid[: _rates_worth_trying(trial["scores"], scorer)]
+        tasks = [_Sample(seed, number, grid * components) for number in range(runs)]
         results = pool.map(_Device.run, tasks, "Sweeping")
     settings = {
         "fault": repr(wear.fault),
         **{name: getattr(wear, name) for name in ("on", "match", "exclude")},
         "rate": "bit error rate" if by_bit else "failed fraction",
         "components": components,
-        "inputs": len(subject),
-        "score": device.marker.name,
-        "changed_if": str(subject.criterion),
+        "inputs": scorer.rows,
+        "task": str(settled),
+        "score": scorer.name,
+        "changed_if": settled.changed_if,
+        "drop": drop,
         "runs": runs,
         "seed": seed,
     }
     scores = np.stack([result["scores"] for result in results])
-    return Sweep(grid, scores, device.healthy, device.marker.lowest, settings)
+    healthy = scorer.healthy.score
+    # A metric has no known range, so that of its scores stands in.
+    bounds = (
+        (min(scorer.worst, scores.min()), max(healthy, scores.max()))
+        if settled.has_metric
+        else (scorer.worst, 1)
+    )
+    return Sweep(grid, scores, healthy, bounds, settings)
 
 
 def _usual_rates(components: int, by_bit: bool) -> Floats:
@@ -97,14 +137,19 @@ def _usual_rates(components: int, by_bit: bool) -> Floats:
     return np.append(low, [0.3, 0.4, 0.5, 0.7, 0.9])
 
 
-def _telling(scores: Floats, healthy: float) -> int:
-    """How many rates are worth trying, given one device's scores: up to two past where it has hit bottom."""
-    above_bottom = np.flatnonzero(scores > scores.min() + 0.02)
-    return int(above_bottom.max(initial=0)) + 4 if scores.min() < healthy / 2 else len(scores)
+def _rates_worth_trying(scores: Floats, scorer: Scorer) -> int:
+    """How many rates, given one device's scores: up to two past where it has hit bottom, if it has."""
+    span = scorer.healthy.score - (0 if not scorer.task.has_metric else scorer.worst)
+    above_bottom = np.flatnonzero(scores > scores.min() + 0.02 * span)
+    return (
+        int(above_bottom.max(initial=0)) + 4
+        if scorer.healthy.score - scores.min() > span / 2
+        else len(scores)
+    )
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Sample:
     """One simulated device, and the failures `expected` at each rate."""
 
     seed: int
@@ -113,30 +158,24 @@ class _Run:
 
 
 class _Device:
-    """A twin of the model, and how to score it."""
+    """A copy of the model, and how to score it."""
 
     @evaluating()
-    def __init__(self, plan: tuple[Subject, Wear]) -> None:
-        subject, self._wear = plan
-        self._twin = Twin(subject)
-        self._twin.set_apart()
-        self._groups = self._wear.groups(self._twin.model)
-        self.marker = Marker(self._twin, subject)
-        self.healthy = self.marker.healthy
+    def __init__(self, plan: tuple[nn.Module, Scorer, Wear]) -> None:
+        model, self._scorer, self._wear = plan
+        self._stand_in = ModelCopy(model, self._scorer.inputs, self._scorer.task.run)
+        self._stand_in.set_apart()
+        self._groups = self._wear.groups(self._stand_in.model)
 
     @evaluating()
-    def run(self, run: _Run) -> Arrays:
+    def run(self, run: _Sample) -> Arrays:
         """One device's score at each rate."""
-        model, state = self._twin.model, self._twin.state
+        model, state = self._stand_in.model, self._stand_in.state
         rng = np.random.default_rng([run.seed, run.number])
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
         counts = np.floor(run.expected + rng.random()).astype(int).tolist()
         targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), state)
         require_timeless(targets)
-        scores = {0: self.healthy}
         with Damage(model, targets, state) as damaged:
-            for stage, count in enumerate(counts):
-                if count not in scores:
-                    damaged.advance(stage)
-                    scores[count] = self.marker.score()
-        return {"scores": np.array([scores[count] for count in counts])}
+            hardware = Damaged(damaged.advance, partial(predicted, self._stand_in, self._scorer.task))
+            return {"scores": follow(self._scorer, hardware, range(len(counts)), deviations=False).scores[0]}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outlast.cli import options
-from outlast.cli.options import FAILURES, RUNNING, Running, Subject, command, option, split_list
+from outlast.cli.options import FAILURES, RUNNING, Running, Source, command, option, split_list
 from outlast.cli.run import Run
 from outlast.cli.terminal import tell
 from outlast.errors import InputError
@@ -19,7 +19,7 @@ _ON = "activations; or links (or weights), biases, gains, parameters or nodes, w
 
 
 @dataclass(frozen=True)
-class Trial:
+class Injection:
     """What fails, and what counts as a change."""
 
     fault: options.Fault = "bitflip"
@@ -29,18 +29,20 @@ class Trial:
     ] = None
     match: options.Match = None
     exclude: options.Exclude = None
-    prediction: Annotated[str, option(_OUTCOME, "KIND", "class, next-token, logit or probability.")] = "class"
+    prediction: Annotated[
+        str | None, option(_OUTCOME, "KIND", "class, next-token, logit or probability.")
+    ] = None
     tolerance: Annotated[
         float | None, option(_OUTCOME, "AMOUNT", "For regression: how far an output may move.")
     ] = None
 
-    def prepared(self, subject: Subject, running: Running) -> tuple[Run, dict[str, Any]]:
+    def prepared(self, source: Source, running: Running) -> tuple[Run, dict[str, Any]]:
         """The run, and the arguments that `assess` and `sweep` share.
 
         With no model given, a small network is trained on some of the rows, to be tried on the others.
         """
         fault = self._fault()
-        dataset, model = subject.load()
+        dataset, model = source.load(request := source.request(self.prediction, self.tolerance))
         run = Run(running, dataset, model)
         if model is None:
             from outlast.life.members import Untrained
@@ -55,8 +57,7 @@ class Trial:
             "match": self.match or (),
             "exclude": self.exclude or (),
             "labels": dataset.targets,
-            "prediction": self.prediction,
-            "tolerance": self.tolerance,
+            "task": request,
             "seed": running.seed,
             "jobs": run.jobs,
         }
@@ -74,9 +75,9 @@ class Trial:
 
 @command
 def assess(
-    subject: Subject,
+    source: Source,
     running: Running,
-    trial: Trial,
+    injection: Injection,
     on: Annotated[str, option(FAILURES, "PARTS", _ON)] = "links",
     relative_margin: Annotated[
         float | None, option(_STOP, "SHARE", "At an interval within this share of the rate. By default 0.1.")
@@ -95,7 +96,7 @@ def assess(
     """Where does it break, and how often? Tries one fault at a time."""
     import outlast
 
-    run, shared = trial.prepared(subject, running)
+    run, shared = injection.prepared(source, running)
     result = outlast.assess(
         **shared,
         on=split_list(on),
@@ -111,21 +112,22 @@ def assess(
 
 @command
 def sweep(
-    subject: Subject,
+    source: Source,
     running: Running,
-    trial: Trial,
+    injection: Injection,
     on: options.On = "links",
     rates: Annotated[
         str | None, option(FAILURES, "SHARES", "Bit error rates or failed fractions, such as 1e-6,1e-5.")
     ] = None,
     runs: Annotated[int, typer.Option(metavar="N", help="Devices to simulate.")] = 32,
+    drop: Annotated[float, typer.Option(metavar="SHARE", help="The loss of score to report on.")] = 0.05,
 ) -> None:
     """How many faults at once can it take? Scores it at a range of fault rates."""
     import outlast
 
     grid = None if rates is None else _rates(rates)
-    run, shared = trial.prepared(subject, running)
-    run.present(outlast.sweep(**shared, on=split_list(on), rates=grid, runs=runs))
+    run, shared = injection.prepared(source, running)
+    run.present(outlast.sweep(**shared, on=split_list(on), rates=grid, runs=runs, drop=drop))
 
 
 def _bits(text: str) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outlast.cli.options import Failures, Running, Subject, command, split_list
+from outlast.cli.options import Failures, Running, Source, command, split_list
 from outlast.cli.run import CHIP_FILE, Run
 from outlast.errors import InputError
 
@@ -19,7 +19,7 @@ _CHIP = "One chip's failures, as a saved schedule, in place of a rate."
 
 @command
 def harden(
-    subject: Subject,
+    source: Source,
     failures: Failures,
     running: Running,
     methods: Annotated[str | None, typer.Option(metavar="NAMES", help=_METHODS)] = None,
@@ -42,7 +42,7 @@ def harden(
 
     recipe = None if methods is None else as_methods(split_list(methods))
     faults = wear if chip is None else outlast.Schedule.load(chip)
-    dataset, module = subject.load()
+    dataset, module = source.load(request := source.request())
     run, test = Run(running, dataset, module, writes=[FILE_NAME, CHIP_FILE]), None
     if module is None:
         dataset, held = dataset.split(seed=running.seed)
@@ -52,7 +52,7 @@ def harden(
         dataset,
         faults,
         recipe,
-        task=subject.task or ("classification" if dataset.classes else None),
+        task=request.or_else("classification" if dataset.classes else None),
         test=test,
         layers=layers or (),
         horizon=horizon,

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outlast.cli.options import Failures, Running, Subject, command, split_list
+from outlast.cli.options import Failures, Running, Source, command, split_list
 from outlast.cli.run import Run
 from outlast.cli.terminal import tell
 from outlast.errors import InputError
@@ -22,7 +22,7 @@ _STRATEGIES = (
 
 @command
 def lifetime(
-    subject: Subject,
+    source: Source,
     failures: Failures,
     running: Running,
     hidden: Annotated[
@@ -40,7 +40,7 @@ def lifetime(
     sizes = split_list("64" if hidden is None else hidden)
     if not all(size.isdecimal() for size in sizes):
         raise InputError(f"--hidden takes whole numbers with commas between, such as 64,32; got {hidden!r}.")
-    if hidden is not None and subject.model is not None:
+    if hidden is not None and source.model is not None:
         raise InputError("--hidden shapes the members that Outlast trains, so it cannot go with --model.")
     wear = failures.wear()
 
@@ -51,7 +51,7 @@ def lifetime(
     from outlast.life.strategies import DEFAULT
 
     untrained = Untrained(5 if members is None else members, tuple(map(int, sizes)))
-    dataset, module = subject.load()
+    dataset, module = source.load(request := source.request())
     run = Run(running, dataset, module, writes=[FILE_NAME])
     if module is not None:
         networks = [module] if members is None else [copied(module) for _ in range(members)]
@@ -59,6 +59,7 @@ def lifetime(
         untrained if module is None else networks,
         dataset,
         wear,
+        task=request,
         strategies=DEFAULT if strategies is None else split_list(strategies),
         horizon=horizon,
         runs=runs,

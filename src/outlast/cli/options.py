@@ -7,7 +7,7 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache, wraps
 from importlib import import_module
 from inspect import Parameter, Signature, signature
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from outlast.faults.wear import Wear
     from outlast.files.dataset import Dataset
+    from outlast.tasks.choice import Request
 
 SUBJECT, FAILURES, RUNNING = "Data and model", "Failures", "Running"  # The panels of `--help`.
 
@@ -31,7 +32,13 @@ _DATA = (
     "digits, iris or spheres; a CSV, Excel, Parquet, .npz or IDX file; a folder of images; or lines of text."
 )
 _TARGET = "The column to predict: by default the last. `none` if there is none."
-_TASK = "classification, regression or multilabel; by default, as the target suggests."
+_TASK = (
+    "classification, multilabel, regression, segmentation or next-token; or file.py:name for a Task, or a dict "
+    "of them. By default, what the model or the target declares."
+)
+_METRIC = (
+    "auroc, f1 or miou; or file.py:name for a function of outputs and targets, or a torchmetrics object."
+)
 _MODEL = "file.py:function, package.module:function, hf:NAME, a Hugging Face folder, or a saved model."
 _FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit."
 _OUT = "Where to write; by default a new folder in outlast-results."
@@ -48,12 +55,13 @@ def split_list(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Source:
     """The data and the model."""
 
     data: Annotated[str, typer.Argument(metavar="[DATA]", help=_DATA)] = "digits"
     target: Annotated[str | None, option(SUBJECT, "COLUMN", _TARGET)] = None
     task: Annotated[str | None, option(SUBJECT, "KIND", _TASK)] = None
+    metric: Annotated[str | None, option(SUBJECT, "NAME", _METRIC)] = None
     ignore: Annotated[
         list[str] | None, option(SUBJECT, "COLUMN", "A column to leave out. May be repeated.")
     ] = None
@@ -71,7 +79,18 @@ class Subject:
         if self.weights is not None and self.model is None:
             raise InputError("--weights needs --model, which builds the network that they belong to.")
 
-    def load(self) -> tuple[Dataset, nn.Module | None]:
+    def request(self, prediction: str | None = None, tolerance: float | None = None) -> Request:
+        """The task and the metric, from their names or from the user's code."""
+        from outlast.files.models import from_code
+        from outlast.tasks.choice import Request
+
+        def named(spec: str | None) -> Any:
+            where, _, name = (spec or "").rpartition(":")
+            return from_code(where, name) if where else spec
+
+        return replace(Request.of(named(self.task), prediction, tolerance), metric=named(self.metric))
+
+    def load(self, request: Request) -> tuple[Dataset, nn.Module | None]:
         """The data and, if one is named, the model: checked against each other, and on the device."""
         from outlast.files.data import load_data
         from outlast.files.models import as_device, load_model
@@ -81,7 +100,7 @@ class Subject:
         dataset = load_data(
             self.data,
             self.target,
-            self.task,
+            request.kind if self.task else None,
             ignore=self.ignore or (),
             model=model,
             drop_incomplete=self.drop_incomplete,

@@ -1,1 +1,1 @@
-"""Clusters of networks under a judge, and healing them without labels."""
+"""Several networks under a judge."""

@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast.calling import main_output
-from outlast.cluster.judges import JUDGES
-from outlast.errors import InputError, listing, require_choice
-from outlast.layers import run
+from outlast.cluster.judges import Judge, as_judge
+from outlast.errors import InputError, listing
+from outlast.heads import heads_of, map_heads
 
 
 class Cluster(nn.Module):
-    """Members of any architecture under a judge: "mean", "median" or "weighted".
+    """Members of any architecture under a judge, which votes on each of their outputs.
 
-    It takes what the members take, and returns what they return: logits, probabilities or values. The members
-    are used as they are, not copied. Like batch norm, the weighted judge adapts only in training mode, or
-    under a `Healer`.
+    It takes what the members take. It returns their one tensor, such as a Hugging Face model's `logits`, or
+    all their heads in the same form.
+
+    Args:
+        members: Trained modules with matching outputs. They are used as they are, not copied.
+        judge: "mean", "median", "weighted", or a subclass of `Judge`. Like batch norm, a judge adapts only in
+            training mode, or under a `Healer`.
 
     >>> import outlast, torch
     >>> cluster = outlast.Cluster([torch.nn.Linear(4, 3) for _ in range(5)], judge="median")
@@ -25,48 +28,60 @@ class Cluster(nn.Module):
     torch.Size([2, 3])
     """
 
-    # A simulation may stack independent runs: every parameter then starts with these axes (runs, members).
-    stacked: tuple[int, ...] = ()
+    runs = 1  # A simulation may stack independent clusters, each with its own share of a batch's rows.
 
-    def __init__(self, members: Iterable[nn.Module], judge: str = "mean") -> None:
+    def __init__(self, members: Iterable[nn.Module], judge: str | type[Judge] = "mean") -> None:
         super().__init__()
-        require_choice("judge", judge, JUDGES)
         self.members = nn.ModuleList(as_members(members))
-        self.judge = JUDGES[judge](len(self.members))
-
-    @property
-    def runs(self) -> int:
-        """The number of independent clusters that this module holds."""
-        return self.stacked[0] if self.stacked else 1
+        self.judge = as_judge(judge)(len(self.members))
 
     @property
     def size(self) -> int:
         """The number of members."""
-        return self.stacked[1] if self.stacked else len(self.members)
+        return len(self.members)
 
-    def member_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Every member's answer, stacked along a new first axis."""
-        is_lone = len(args) == 1 and not kwargs
-        outputs = [main_output(run(m, *args) if is_lone else m(*args, **kwargs)) for m in self.members]
-        if len(outputs) == 1:
-            return outputs[0][None]
-        try:
-            return torch.stack(outputs)
-        except RuntimeError as error:
-            shapes = listing(f"member {k} gives {tuple(each.shape)}" for k, each in enumerate(outputs))
-            raise InputError(f"The members' outputs do not match: {shapes}. {error}") from error
+    def member_outputs(self, *args: Any, **kwargs: Any) -> Any:
+        """What a member returns, with all members' tensors stacked along a new first axis."""
+        outputs = [member(*args, **kwargs) for member in self.members]
+        heads = list(map(heads_of, outputs))
 
-    def verdict(self, outputs: Tensor, *, served: bool = False) -> Tensor:
+        def stacked(name: str, first: Any) -> Any:
+            parts = [next(iter(own.values())) if len(own) == 1 else own.get(name) for own in heads]
+            try:
+                return torch.stack(parts) if isinstance(first, Tensor) else first  # type: ignore[arg-type]
+            except (RuntimeError, TypeError) as error:
+                shapes = (
+                    f"member {k} gives {list(getattr(each, 'shape', ()))}" for k, each in enumerate(parts)
+                )
+                raise InputError(f"The members' outputs do not match: {listing(shapes)}. {error}") from error
+
+        return (
+            stacked(*next(iter(heads[0].items()))) if len(heads[0]) == 1 else map_heads(stacked, outputs[0])
+        )
+
+    def verdict(self, outputs: Any, *, served: bool = False) -> Any:
         """The judge's answer to `member_outputs`. It learns only from outputs that are `served`."""
+        return map_heads(
+            lambda _, head: self._vote(head, served) if isinstance(head, Tensor) else head, outputs
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.verdict(self.member_outputs(*args, **kwargs), served=self.judge.training)
+
+    def _vote(self, outputs: Tensor, served: bool) -> Tensor:
+        if not outputs.is_floating_point():
+            return outputs.mode(0).values
         if outputs.ndim <= 2:
-            return self.verdict(outputs[..., None], served=served)[..., 0]
-        answer = (judge := self.judge).forward(outputs)
+            return self._vote(outputs[..., None], served)[..., 0]
+        answer = self.judge.forward(outputs)
         if served:
-            judge.observe(outputs)
+            self.judge.observe(outputs)
         return answer
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.verdict(self.member_outputs(*args, **kwargs), served=self.judge.training)
+
+def first_member(model: nn.Module) -> nn.Module:
+    """The network that speaks for a cluster, or else the model itself."""
+    return first_member(model.members[0]) if isinstance(model, Cluster) else model
 
 
 def as_members(members: Iterable[nn.Module] | nn.Module) -> list[nn.Module]:

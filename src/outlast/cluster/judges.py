@@ -5,18 +5,23 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from outlast.answers import HUGE, finite_rows, surely_finite
+from outlast.errors import require_choice
 from outlast.faults.words import computable
+from outlast.heads import finite_along
 from outlast.kernel.settings import RELIABILITY_FLOOR, RELIABILITY_RATE
+from outlast.modules import is_traced
+
+_HUGE = 1e19  # Its square overflows a float32. A flipped exponent gives such numbers.
 
 
 class Judge(nn.Module, ABC):
-    """Turns outputs `[members, ..., width]` into `[..., width]`: NaN where no member is finite.
+    """Turns the members' outputs `[members, ..., width]` into one answer `[..., width]`.
 
-    Several `runs` of one cluster may be judged at once, along the last of the middle axes.
+    Args:
+        members: How many there are.
     """
 
-    def __init__(self, members: int, runs: int = 1) -> None:
+    def __init__(self, members: int) -> None:
         super().__init__()
 
     @abstractmethod
@@ -31,8 +36,8 @@ class Mean(Judge):
     """The average."""
 
     def forward(self, outputs: Tensor) -> Tensor:
-        plain = outputs.mean(0) if outputs.shape[0] > 1 else outputs[0]
-        return plain if surely_finite(plain) else _average(outputs, outputs.new_ones(()))
+        plain = outputs.mean(0)
+        return plain if _is_modest(plain) else _average(outputs, outputs.new_ones(()))
 
 
 class Median(Judge):
@@ -47,28 +52,25 @@ class Weighted(Judge):
 
     deviation: Tensor
 
-    def __init__(self, members: int, runs: int = 1) -> None:
-        super().__init__(members, runs)
-        self.register_buffer("deviation", torch.zeros(members, runs))
+    def __init__(self, members: int) -> None:
+        super().__init__(members)
+        self.register_buffer("deviation", torch.zeros(members, 1))
 
     @property
     def weights(self) -> Tensor:
-        """Each member's share of the verdict, as `[members, runs]`."""
+        """Each member's share of the verdict, as `[members, 1]`."""
         deviation = computable(self.deviation)
         relative = deviation / deviation.mean(0).clamp(min=1e-30)
         trust = 1 / (relative + RELIABILITY_FLOOR)
         return torch.div(trust, trust.sum(0))
 
     def forward(self, outputs: Tensor) -> Tensor:
-        members, runs = self.deviation.shape
-        return _average(outputs, self.weights.to(outputs).view(members, *[1] * (outputs.ndim - 3), runs, 1))
+        return _average(outputs, self.weights.to(outputs).view(-1, *[1] * (outputs.ndim - 1)))
 
     def observe(self, outputs: Tensor) -> None:
-        members, runs = self.deviation.shape
         outputs, before = outputs.detach().float(), self.deviation.to(outputs.device, torch.float32)
-        distance = (outputs - _median(outputs)).square().sum(-1).reshape(members, -1, runs)
-        usable = finite_rows(outputs).reshape(distance.shape)
-        recent = torch.where(usable, distance.clamp(max=1e30), before[:, None]).mean(1)
+        distance = (outputs - _median(outputs)).square().sum(-1).flatten(1).clamp(max=1e30)
+        recent = torch.where(finite_along(outputs).flatten(1), distance, before).mean(1, keepdim=True)
         after = before.lerp(recent, 1 - (1 - RELIABILITY_RATE) ** outputs.shape[1])
         self.deviation.copy_(after.clamp(max=torch.finfo(self.deviation.dtype).max))
 
@@ -76,19 +78,32 @@ class Weighted(Judge):
 JUDGES: dict[str, type[Judge]] = {"mean": Mean, "median": Median, "weighted": Weighted}
 
 
+def as_judge(judge: str | type[Judge]) -> type[Judge]:
+    """The class of that name, or the class itself."""
+    if isinstance(judge, type) and issubclass(judge, Judge):
+        return judge
+    require_choice("judge", judge, JUDGES)
+    return JUDGES[judge]
+
+
+def _is_modest(values: Tensor) -> bool:
+    """True only if none is NaN or huge, which spares screening the members."""
+    return values.is_cpu and not is_traced() and abs(values.sum().item()) < _HUGE
+
+
 def _average(outputs: Tensor, weights: Tensor) -> Tensor:
-    finite = finite_rows(outputs.detach())[..., None]
-    modest = finite & (computable(outputs.detach()).abs().amax(-1, keepdim=True) < HUGE)
+    finite = finite_along(outputs.detach())[..., None]
+    modest = finite & (computable(outputs.detach()).abs().amax(-1, keepdim=True) < _HUGE)
     usable = modest | finite & (modest.sum(0) == 0)
     shares = usable * weights
     return (torch.where(usable, outputs, 0) * (shares / shares.sum(0))).sum(0)
 
 
 def _median(outputs: Tensor) -> Tensor:
-    if surely_finite(outputs):
+    if _is_modest(outputs):
         ordered, half = _sorted(outputs), len(outputs) // 2
         return ordered[half] if len(outputs) % 2 else ordered[half - 1] / 2 + ordered[half] / 2
-    usable = finite_rows(outputs.detach())[..., None]
+    usable = finite_along(outputs.detach())[..., None]
     count = usable.sum(0, keepdim=True)
     middles = torch.cat([(count - 1).clamp(min=0) // 2, count // 2]).expand(2, *outputs.shape[1:])
     lower, upper = torch.stack(_sorted(torch.where(usable, outputs, torch.inf))).gather(0, middles)
@@ -96,7 +111,7 @@ def _median(outputs: Tensor) -> Tensor:
 
 
 def _sorted(outputs: Tensor) -> list[Tensor]:
-    """For a handful of members, a sorting network is many times as fast as `sort`."""
+    """A sorting network. On a small model's outputs, `sort` would take longer than the members do."""
     ordered = list(outputs.unbind())
     for end in range(1, len(ordered)):
         for place in range(end, 0, -1):

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -19,7 +20,6 @@ from outlast.estimators.dense import ACTIVATIONS, InDouble, build_in, network, p
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
 from outlast.files.scaling import Scale, standardising
-from outlast.products import fast_products
 from outlast.training.resampled import Resampled
 from outlast.training.rules import Backprop
 from outlast.training.train import train
@@ -156,7 +156,7 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
         is_single = X.dtype == np.float32
         dtype = torch.float32 if is_single else torch.float64
         outputs = torch.empty(len(X), self._sizes[-1], dtype=dtype)
-        with torch.no_grad(), fast_products(self.network_) if is_single else InDouble():
+        with torch.no_grad(), nullcontext() if is_single else InDouble():
             return self._in_pieces(lambda rows: self.network_(self._scale(rows).to(dtype)), X, outputs)
 
     def _in_pieces(self, function: Callable[[Tensor], Tensor], X: NDArray[Any], out: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from sklearn.utils.validation import validate_data
 from torch import Tensor, nn
 
-from outlast.cluster.anchors import FEWEST
 from outlast.cluster.cluster import Cluster
-from outlast.cluster.healer import Healer
 from outlast.errors import InputError, require_count
 from outlast.estimators.base import FLOATS, Perceptrons
 from outlast.estimators.dense import build_in, permanent
 from outlast.estimators.tasks import Classifier, Regressor
 from outlast.faults.damage import damage
+from outlast.healing.anchors import FEWEST
+from outlast.healing.healer import Healer
 
 _ANCHORS, _BATCH = 2048, 64
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from outlast import calling
 from outlast.errors import InputError
+from outlast.examples import as_inputs
 from outlast.faults.components import CHECK_BITS
 from outlast.faults.hooks import GlobalHook
 from outlast.faults.outputs import OutputFaults
@@ -19,6 +19,7 @@ from outlast.faults.records import Hits, Target, merged
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import State, locate
 from outlast.faults.weights import WeightFaults
+from outlast.modules import run_over, uncompiled
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,7 +106,7 @@ class Damage:
 
         calls = [faults.calls for faults in self._outputs]
         with _ReadTracker() as reads:
-            calling.predict(self.model, calling.as_inputs(inputs, self.model))
+            run_over(self.model, as_inputs(inputs, self.model))
         used = [id(tensor) in reads.seen for tensor in self._tensors]
         used += [faults.calls > before for faults, before in zip(self._outputs, calls, strict=True)]
         rows = [
@@ -129,7 +130,7 @@ class Damage:
                 undo.enter_context(output.source.register_forward_hook(_Hook(output.after_source)))
                 undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
             if self._outputs:
-                undo.enter_context(calling.uncompiled())
+                undo.enter_context(uncompiled())
             if self._weights:
                 _AFTER_STEP.acquire()
                 undo.callback(_AFTER_STEP.release)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast.calling import main_output
 from outlast.errors import InputError
 from outlast.faults.collisions import count_due, without_collisions
 from outlast.faults.components import nodes_of
@@ -49,7 +48,7 @@ class OutputFaults:
         if isinstance(output, Tensor):
             return self.corrupted(output)
         if type(output) in (tuple, list) and isinstance(output[0], Tensor):
-            return type(output)([self.corrupted(main_output(output)), *output[1:]])
+            return type(output)([self.corrupted(output[0]), *output[1:]])
         raise InputError(
             f"{self.name!r} returns a {type(output).__name__}; name a module that returns a tensor."
         )

@@ -17,7 +17,7 @@ from outlast.copying import copied
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.hardening.clamps import guards_of
-from outlast.layers import is_altered
+from outlast.modules import is_altered
 
 _TRUSTED = ("torch.nn.modules.", "outlast.")
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "list": list, "set": set, "Size": torch.Size}

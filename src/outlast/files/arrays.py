@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outlast.calling import as_inputs
-from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
+from outlast.examples import as_inputs
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words
+from outlast.memory_limits import require_memory
 
 IDX_NAME = re.compile(r"[-.]idx\d?(-\w+)?(\.gz)?$", re.IGNORECASE)
 

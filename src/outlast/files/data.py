@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from torch import nn
 
-from outlast import calling
+from outlast import batches
 from outlast.errors import InputError, listing, require_choice
+from outlast.examples import as_inputs
 from outlast.files import arrays, hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.embedded import EMBEDDED
@@ -19,7 +20,10 @@ from outlast.files.tables import SUFFIXES
 from outlast.files.tabular import read_table
 from outlast.files.targets import Expected
 from outlast.files.words import plain_key
-from outlast.scores import TASKS
+from outlast.heads import heads_of
+from outlast.modules import forward, in_mode, seeded
+from outlast.tasks.choice import TASKS
+from outlast.tasks.probe import on_few_rows
 
 
 def load_data(
@@ -47,7 +51,7 @@ def load_data(
     ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
     target = None if target is None else str(target)
     data = _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
-    return replace(data, told_task=task)
+    return replace(data, named_task=task)
 
 
 def load_alike(
@@ -60,7 +64,7 @@ def load_alike(
     are_indices = other.classes == tuple(map(str, range(len(other.classes))))
     if model is not None and not (expected.classes or are_indices):
         expected = replace(expected, classes=other.classes)
-    return replace(_load(source, None, [], model, expected), told_task=other.told_task)
+    return replace(_load(source, None, [], model, expected), named_task=other.named_task)
 
 
 def _load(
@@ -149,25 +153,31 @@ def _read(
 
 def _fitted_to(model: nn.Module, data: Dataset, expected: Expected) -> Dataset:
     """The data in the model's number type, once the model has shown that it can answer it."""
-    data = replace(data, inputs=calling.as_inputs(data.inputs, model))
+    data = replace(data, inputs=as_inputs(data.inputs, model))
     try:
-        answers = _trial(model, data)
+        heads = _trial(model, data)
     except InputError:
         # Whole numbers in a file are token indices to some models and measurements to others.
-        floats = calling.as_inputs(calling.each(torch.Tensor.float, data.inputs), model)
-        if all(tensor.is_floating_point() for tensor in calling.tensors(data.inputs)) or hub.origin(model):
+        floats = as_inputs(batches.each(torch.Tensor.float, data.inputs), model)
+        if all(tensor.is_floating_point() for tensor in batches.tensors(data.inputs)) or hub.origin(model):
             raise
         data = replace(data, inputs=floats)
-        answers = _trial(model, data)
+        heads = _trial(model, data)
+    if len(heads) != 1 or not isinstance(answers := heads[0], torch.Tensor) or not answers.ndim:
+        return data  # Only a task can say what fits these.
     width = answers[0].numel()
     if data.task == "regression" and answers.ndim <= 2:
         data = replace(data, targets=data.pair[1].flatten(1))
-    if data.task == "regression" and width != data.outputs:
+    if expected.task is None and data.task == "regression" and width != data.outputs:
         raise InputError(
             f"The model gives {width} outputs a row, but the target was read as {data.outputs} to predict by "
             "regression. If it holds classes, say so with --task classification."
         )
-    if data.task == "classification" and (needed := int(data.pair[1].max()) + 1) > max(width, 2):
+    if (
+        answers.ndim <= 2
+        and data.task == "classification"
+        and (needed := int(data.pair[1].max()) + 1) > max(width, 2)
+    ):
         raise InputError(
             f"The model gives {width} outputs a row, but the labels need {needed}. Numbers are taken as "
             "class indices, which count from 0. If they are values to predict, say so with --task regression."
@@ -181,11 +191,7 @@ def _fitted_to(model: nn.Module, data: Dataset, expected: Expected) -> Dataset:
     return data
 
 
-def _trial(model: nn.Module, data: Dataset) -> Any:
-    rows = data.take(slice(2)).inputs
-    try:
-        with calling.seeded(0):
-            return calling.predict(model, rows)
-    except Exception as error:  # The user's own code, which may raise anything.
-        shapes = listing(f"{tuple(tensor.shape[1:])} {tensor.dtype}" for tensor in calling.tensors(rows))
-        raise InputError(f"The model cannot take this data, whose rows are {shapes}: {error}") from error
+def _trial(model: nn.Module, data: Dataset) -> list[Any]:
+    with torch.no_grad(), in_mode(model, training=False), seeded(0):
+        output = on_few_rows(lambda rows: forward(model, batches.each(torch.clone, rows)), data.inputs)
+    return list(heads_of(output).values())

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outlast import calling
-from outlast.calling import Inputs
+from outlast import batches
+from outlast.batches import Batch
 from outlast.errors import InputError, require_between
-from outlast.scores import task_of
+from outlast.examples import Loaded
 
 _SCHEMA = "outlast_schema"
 
@@ -47,25 +47,27 @@ class Schema:
 
 
 @dataclass(frozen=True, eq=False)
-class Dataset(calling.Loaded):
+class Dataset(Loaded):
     """Unscaled inputs, with class indices or a row of real numbers as targets, or none.
 
-    `notes` states every choice that was made in reading it. `told_task` is the task, if the user named it.
+    `notes` states every choice that was made in reading it. `named_task` is the task, if the user named it.
     """
 
-    inputs: Inputs
-    targets: Tensor | None = None
+    inputs: Batch
+    targets: Any = None
     schema: Schema = Schema()
     notes: tuple[str, ...] = ()
-    told_task: str | None = None
+    named_task: str | None = None
 
     def __len__(self) -> int:
-        return calling.count(self.inputs)
+        return batches.count(self.inputs)
 
     @property
     def task(self) -> str | None:
         """Either classification or regression; None without targets."""
-        return None if self.targets is None else task_of(self.targets)
+        if not isinstance(self.targets, Tensor):
+            return None
+        return "regression" if self.targets.is_floating_point() else "classification"
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -82,7 +84,7 @@ class Dataset(calling.Loaded):
         )
 
     @property
-    def pair(self) -> tuple[Inputs, Tensor]:
+    def pair(self) -> tuple[Batch, Tensor]:
         """The inputs and the targets."""
         if self.targets is None:
             raise InputError("This needs labelled data, and the data has no targets.")
@@ -125,5 +127,5 @@ class Dataset(calling.Loaded):
         return self.take(train), self.take(held)
 
     def _each(self, function: Any) -> Dataset:
-        targets = None if self.targets is None else function(self.targets)
-        return replace(self, inputs=calling.each(function, self.inputs), targets=targets)
+        targets = None if self.targets is None else batches.each(function, self.targets)
+        return replace(self, inputs=batches.each(function, self.inputs), targets=targets)

@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
+from outlast.memory_limits import require_memory
 
 # Asked for hidden states, transformers adds hooks and this attribute. A model without both adds them again.
 CAPTURING_FLAG = "_output_capturing_hooks_installed"

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from outlast.calling import Inputs
-from outlast.capacity import require_memory
+from outlast.batches import Batch
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import Words, read_utf8
+from outlast.memory_limits import require_memory
 
 type Pixels = NDArray[Any] | Tensor
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -78,7 +78,7 @@ def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     return images, others
 
 
-def _processed(paths: Sequence[Path], model: Any) -> tuple[Inputs, list[str]]:
+def _processed(paths: Sequence[Path], model: Any) -> tuple[Batch, list[str]]:
     """Images as a Hugging Face model's processor prepares a batch of them, and notes on how."""
     processor, images = hub.image_processor(model), []
     for path in paths:  # One at a time, since the originals can be far larger.

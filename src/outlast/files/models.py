@@ -7,7 +7,7 @@ import pickle
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -18,10 +18,10 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from outlast.calling import seeded
 from outlast.checksums import read_checked
 from outlast.errors import InputError, listing
 from outlast.files import hub, saved
+from outlast.modules import seeded
 
 # Where training scripts tend to put the state dict in a checkpoint.
 _NESTED = ("state_dict", "model_state_dict", "model")
@@ -76,21 +76,25 @@ def _build(spec: str) -> nn.Module:
 
 
 def _from_code(where: str, name: str) -> nn.Module:
+    model = from_code(where, name, lambda found: found if isinstance(found, nn.Module) else found())
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{where}:{name} gave {type(model).__name__}, which is not a torch.nn.Module.")
+    return model
+
+
+def from_code(where: str, name: str, use: Callable[[Any], Any] = lambda found: found) -> Any:
+    """What `use` makes of something that a file or a module names."""
     is_file = where.endswith(".py")
     if is_file and not Path(where).is_file():
         raise InputError(f"There is no file {where}.")
     try:
         with _importing_from(Path(where).resolve().parent if is_file else Path.cwd()):
             module = _run_file(Path(where)) if is_file else importlib.import_module(where)
-            found: Any = reduce(getattr, name.split("."), module)
-            model = found if isinstance(found, nn.Module) else found()
+            return use(reduce(getattr, name.split("."), module))
     except (Exception, SystemExit) as error:  # The user's own code, which may raise anything.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = "" if frame.filename.startswith(("<", __file__)) else f" at {frame.filename}:{frame.lineno}"
         raise InputError(f"{where}:{name} raised {type(error).__name__}{place}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{where}:{name} gave {type(model).__name__}, which is not a torch.nn.Module.")
-    return model
 
 
 @contextmanager

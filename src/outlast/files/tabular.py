@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from outlast.capacity import require_memory
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.tables import Table
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.words import plain_key
+from outlast.memory_limits import require_memory
 
 
 def read_table(

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from outlast.hardening.method import Mission
+from outlast.evaluation.scorer import Scorer
+from outlast.hardening.method import Context
 from outlast.hardening.methods import Recipe, applied, name_of
-from outlast.hardening.rows import Rows
-from outlast.hardening.scoring import Exam
+from outlast.hardening.scoring import compare
 from outlast.jobs.jobs import Jobs
 
 # A code's rounding can tip a tied row either way, which is no reason to go without it.
@@ -28,8 +28,8 @@ class Choice(NamedTuple):
 def choose(
     model: nn.Module,
     recipes: Sequence[Recipe],
-    mission: Mission,
-    rows: Rows,
+    context: Context,
+    scorer: Scorer,
     runs: int,
     jobs: Jobs,
 ) -> Choice:
@@ -37,12 +37,10 @@ def choose(
 
     List the simplest first: a later one must win by more than rounding.
     """
-    exam = Exam.of(model, rows)
     recipes = [(), *recipes]
-    models = [applied(model, recipe, mission) for recipe in recipes]
-    outcomes = exam.sit(models, mission, runs, jobs, "Choosing")
-    clean = np.array([outcome.clean.scores.mean() for outcome in outcomes])
-    damaged = np.array([outcome.damaged.scores.mean() for outcome in outcomes])
+    models = [applied(model, recipe, context) for recipe in recipes]
+    outcomes = compare(models, scorer, context, runs, jobs, "Choosing")
+    clean, damaged = np.array([[scores.runs.mean() for scores in outcome] for outcome in outcomes]).T
 
     gain = damaged - damaged[0] + [_allowance(recipe) for recipe in recipes]
     loss = (clean[0] - clean).clip(min=0)

@@ -7,14 +7,14 @@ from torch import nn
 from outlast.errors import InputError, listing
 from outlast.hardening.cyclic import code_for
 from outlast.hardening.memory import protect
-from outlast.hardening.method import Method, Mission
+from outlast.hardening.method import Context, Method
 
 
 class _Coding(Method):
     reads_rows = False
 
-    def apply(self, model: nn.Module, mission: Mission) -> None:
-        stores = dict(zip(names := mission.parameters(model), protect(model, names), strict=True))
+    def apply(self, model: nn.Module, context: Context) -> None:
+        stores = dict(zip(names := context.parameters(model), protect(model, names), strict=True))
         if coded := [name for name, store in stores.items() if store.code is not None]:
             raise InputError(f"A weight takes one code, and these already have one: {listing(coded)}.")
         for store in stores.values():

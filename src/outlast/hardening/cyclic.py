@@ -17,7 +17,7 @@ from torch import Tensor
 
 from outlast.errors import InputError, listing
 from outlast.faults.words import as_words
-from outlast.layers import is_traced
+from outlast.modules import is_traced
 
 
 @dataclass(frozen=True)

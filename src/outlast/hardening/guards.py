@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast import calling
+from outlast.batches import Batch
 from outlast.errors import InputError, require_between, require_positive
 from outlast.faults.words import peak
 from outlast.hardening.clamps import Bounds, Guard
 from outlast.hardening.memory import protect
-from outlast.hardening.method import Method, Mission
+from outlast.hardening.method import Context, Method
+from outlast.modules import run_over
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class GuardWeights(Method):
 
     Biases and gains get at least 2: a layer's gains all lie near their peak, and 0 is a poor guess at one.
     A margin just under 1 gives up the largest link of each tensor, so that saturated links read as dead.
+
+    Args:
+        margin: The limit, in units of that magnitude.
     """
 
     margin: float = 1.0
@@ -32,8 +36,8 @@ class GuardWeights(Method):
     def __post_init__(self) -> None:
         require_positive("margin", self.margin)
 
-    def apply(self, model: nn.Module, mission: Mission) -> None:
-        for store in protect(model, mission.parameters(model)):
+    def apply(self, model: nn.Module, context: Context) -> None:
+        for store in protect(model, context.parameters(model)):
             weights = store.read().detach()
             margin = self.margin if weights.ndim >= 2 else max(self.margin, 2)
             limit = min(margin * peak(weights), torch.finfo(weights.dtype).max / 2)
@@ -45,6 +49,9 @@ class GuardActivations(Method):
     """Clamp what enters each layer, and what leaves the last, to `margin` times its range on the data.
 
     NaN becomes 0. The first layer's input is left alone, because no fault lies before it.
+
+    Args:
+        margin: The limits, in units of that range; at least 1.
     """
 
     margin: float = 1.5
@@ -54,9 +61,9 @@ class GuardActivations(Method):
     def __post_init__(self) -> None:
         require_between("margin", self.margin, 1)
 
-    def apply(self, model: nn.Module, mission: Mission) -> None:
-        chosen = set(map(id, mission.parameters(model).values()))
-        ranges = _Ranges(model, mission.inputs)
+    def apply(self, model: nn.Module, context: Context) -> None:
+        chosen = set(map(id, context.parameters(model).values()))
+        ranges = _Ranges(model, context.inputs)
         layers = [layer for layer in ranges.entering if chosen & set(map(id, layer.parameters(False)))]
         if not layers:
             raise InputError("None of the chosen layers was called, so there is no activation to guard.")
@@ -70,7 +77,7 @@ class GuardActivations(Method):
 class _Ranges:
     """The extremes of what enters each layer that has parameters, in order of first call."""
 
-    def __init__(self, model: nn.Module, inputs: calling.Inputs) -> None:
+    def __init__(self, model: nn.Module, inputs: Batch) -> None:
         self.entering: dict[nn.Module, dict[int, Tensor]] = {}
         self._leaving: dict[nn.Module, dict[int, Tensor]] = {}
         self.last: nn.Module | None = None
@@ -79,8 +86,7 @@ class _Ranges:
                 if next(layer.parameters(recurse=False), None) is not None:
                     stack.enter_context(layer.register_forward_pre_hook(self._enter))
                     stack.enter_context(layer.register_forward_hook(self._leave))
-            for batch in calling.batches(inputs):
-                calling.predict(model, batch)
+            run_over(model, inputs)
         self.leaving: dict[int, Tensor] = {} if self.last is None else self._leaving[self.last]
 
     @staticmethod

@@ -6,21 +6,27 @@ from typing import Any
 
 from torch import nn
 
-from outlast.capacity import require_memory
 from outlast.errors import InputError, require_count
+from outlast.evaluation.model_copy import checked_task
+from outlast.evaluation.scorer import Scorer
+from outlast.examples import as_data, named_task
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
 from outlast.hardening.choosing import choose
 from outlast.hardening.description import storage_bytes
 from outlast.hardening.learning import Retrain
-from outlast.hardening.methods import Methods, applied, as_methods, candidates, mission_for
+from outlast.hardening.method import Context
+from outlast.hardening.methods import Methods, applied, as_methods, candidates, checked_context
 from outlast.hardening.result import Hardening, Standing
-from outlast.hardening.rows import Roles, Rows
-from outlast.hardening.scoring import Exam, Outcome
+from outlast.hardening.rows import MOST_SCORED, Examples, Roles
+from outlast.hardening.scoring import Scores, compare, scorer_for
 from outlast.jobs.jobs import Jobs
+from outlast.memory_limits import require_memory
+from outlast.tasks.choice import Request, TaskLike
+from outlast.tasks.task import Task
 
-_FEWEST_ROWS, _ROWS_TO_FIND_A_CLASS = 20, 2000
+_FEWEST_ROWS = 20
 _BYTES_PER_RUN = 10_000
 
 
@@ -30,7 +36,7 @@ def harden(
     wear: Wear | Schedule,
     methods: Methods | None = None,
     *,
-    task: str | None = None,
+    task: TaskLike = None,
     test: Any = None,
     layers: str | Sequence[str] = (),
     horizon: float = 0,
@@ -40,11 +46,19 @@ def harden(
 ) -> Hardening:
     """A hardened copy of a model, with its scores before and after, clean and after `wear` up to `horizon`.
 
-    `data` is a pair `(x, y)`, a DataLoader, or inputs alone, for which the model's own answers are the
-    targets. `task` is "classification", "multilabel" or "regression", unless the targets show which.
-    Scores come from `test`, or else from rows of `data` that are held out. `methods` apply in order, to the
-    `layers` whose names fit (by default all). With none given, those that suit the wear are tried on further
-    held-out rows, and the best is kept only if it beats the model as it is.
+    Args:
+        model: It stays as it is.
+        data: A pair `(x, y)`, a DataLoader, or inputs alone, for which the model's own answers are the targets.
+        wear: What fails, or one chip's schedule.
+        methods: Objects or names, applied in order. With none, those that suit the wear are tried on held-out
+            rows, and the best is kept only if it beats the model as it is.
+        task: What the outputs mean, and the metric. It is needed unless the model or the labels declare it.
+        test: Rows to score on. By default some of `data` are held out.
+        layers: Patterns for the names of the parameters to harden; by default all.
+        horizon: The mission, in inputs served.
+        runs: Samples of the wear to score under.
+        seed: Fixes the rows, the training and the failures.
+        jobs: Workers, progress and resuming.
 
     >>> import outlast, torch
     >>> model, x = torch.nn.Linear(20, 3), torch.randn(500, 20)
@@ -58,60 +72,59 @@ def harden(
     require_count("runs", runs, low=2)
     require_memory(f"the results of {runs:,} runs", runs * _BYTES_PER_RUN)
     jobs = jobs or Jobs()
-    given = Rows.read(data, model, task)
+    given, tested = Examples(*as_data(data, model)), None if test is None else Examples(*as_data(test, model))
     if len(given) < _FEWEST_ROWS:
         raise InputError(f"Hardening needs at least {_FEWEST_ROWS} rows; got {len(given)}.")
-    tested = None if test is None else Rows.read(test, model, given.reading.task)
-    telling = tested if tested and given.targets is None else given  # Labels on either side serve both.
-    reading = telling.reading.with_units(model, telling.inputs, telling.targets)
-    given, tested = replace(given, reading=reading), tested and replace(tested, reading=reading)
-    mission = mission_for(model, wear, given.inputs, given.targets, horizon, layers, seed)
-    chip = mission.chip(model)
+    telling = tested if tested and given.labels is None else given  # Labels on either side serve both.
+    request = Request.of(task).or_else(named_task(data))
+    settled = checked_task(request, model, telling.inputs, telling.labels, needs_labels=True)
+    patterns = (layers,) if isinstance(layers, str) else tuple(layers)
+    context = checked_context(
+        model, Context(wear, horizon, given.inputs, given.labels, settled, patterns, seed)
+    )
+    chip = context.chip(model)
     locate(model, chip)  # Refuses a wear that does not fit before any work is done.
 
     chooses = methods is None
-    recipes = candidates(model, mission) if methods is None else [as_methods(methods)]
+    recipes = candidates(model, context) if methods is None else [as_methods(methods)]
     shares_rows = tested is None and not any(method.reads_rows for each in recipes for method in each)
     roles = Roles.shared(given, chooses, seed) if shares_rows else Roles.apart(given, tested, chooses, seed)
-    exam = _telling_exam(model, roles.scored, given, seed)
-    reading = exam.rows.reading
-    mission = replace(mission, inputs=roles.learnt.inputs, targets=roles.learnt.targets, reading=reading)
+    model = applied(model, (), context)  # From here on a copy is run.
+    scorer = scorer_for(model, _weighed(settled, model, telling, roles.scored, seed), roles.scored)
+    context = replace(context, inputs=roles.learnt.inputs, labels=roles.learnt.labels, task=scorer.task)
 
     if roles.choosing is None:
-        recipe, tough, tried = recipes[0], applied(model, recipes[0], mission), None
+        recipe, tough, tried = recipes[0], applied(model, recipes[0], context), None
     else:
-        choosing = replace(roles.choosing, reading=reading)
-        recipe, tough, tried = choose(model, recipes, mission, choosing, runs, jobs)
+        choosing = scorer_for(model, scorer.task, roles.choosing)
+        recipe, tough, tried = choose(model, recipes, context, choosing, runs, jobs)
     if any(isinstance(method, Retrain) for method in recipe):
-        mission = replace(mission, wear=chip)
+        context = replace(context, wear=chip)
 
-    outcomes = exam.sit([model, tough] if recipe else [model], mission, runs, jobs, "Scoring")
-    before, after = _standing(model, outcomes[0]), _standing(tough, outcomes[-1])
+    outcomes = compare([model, tough] if recipe else [model], scorer, context, runs, jobs, "Scoring")
+    before, after = _standing(model, scorer, *outcomes[0]), _standing(tough, scorer, *outcomes[-1])
     settings = {
         "wear": str(wear) if isinstance(wear, Wear) else f"a schedule of {len(wear):,} failures",
-        "horizon": mission.horizon,
-        "layers": list(mission.layers),
-        "labelled": roles.scored.targets is not None,
+        "horizon": context.horizon,
+        "layers": list(context.layers),
+        "task": str(settled),
+        "labelled": roles.scored.labels is not None,
         "training_rows": len(roles.learnt),
         "scored_rows": len(roles.scored),
         "chose_on_scored_rows": shares_rows and chooses,
         "runs": len(after.runs),
         "seed": seed,
     }
-    one_chip = mission.wear if isinstance(mission.wear, Schedule) else None
-    return Hardening(tough, recipe, before, after, exam.metric, one_chip, tried, settings)
+    one_chip = context.wear if isinstance(context.wear, Schedule) else None
+    return Hardening(tough, recipe, before, after, scorer.name, one_chip, tried, settings)
 
 
-def _telling_exam(model: nn.Module, scored: Rows, given: Rows, seed: int) -> Exam:
-    """An exam that weighs the classes alike, if it must."""
-    exam = Exam.of(model, scored)
-    balanced = exam.needs_balance()
-    if not balanced and exam.is_lopsided and len(scored) < min(len(given), _ROWS_TO_FIND_A_CLASS):
-        # A few rows may hold too little of a rare class to tell.
-        balanced = Exam.of(model, given.hold_out(1, _ROWS_TO_FIND_A_CLASS, seed)[1]).needs_balance()
-    return exam.balanced() if balanced else exam
+def _weighed(task: Task, model: nn.Module, rows: Examples, scored: Examples, seed: int) -> Task:
+    """A few scored rows may hold too little of a rare class to show that the classes must weigh alike."""
+    if len(scored) >= min(len(rows), MOST_SCORED) or task.has_metric:
+        return task
+    return scorer_for(model, task, rows.hold_out(1, MOST_SCORED, seed)[1]).task
 
 
-def _standing(model: nn.Module, outcome: Outcome) -> Standing:
-    clean, damaged = outcome
-    return Standing(clean.estimate(), damaged.estimate(), storage_bytes(model), damaged.scores)
+def _standing(model: nn.Module, scorer: Scorer, clean: Scores, damaged: Scores) -> Standing:
+    return Standing(scorer.estimate(*clean), scorer.estimate(*damaged), storage_bytes(model), damaged.runs)

@@ -5,14 +5,15 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from outlast import calling
+from outlast import batches
+from outlast.batches import Batch
 from outlast.errors import InputError, require_between, require_count, require_positive
 from outlast.faults.kinds import as_hits
 from outlast.faults.schedule import Schedule
@@ -20,13 +21,15 @@ from outlast.faults.targets import locate
 from outlast.faults.timing import Timing
 from outlast.faults.wear import Wear
 from outlast.faults.words import peak
-from outlast.hardening.lessons import lesson
 from outlast.hardening.memory import unsealed
-from outlast.hardening.method import Method, Mission
-from outlast.training.optimisers import Lean
+from outlast.hardening.method import Context, Method
+from outlast.memory_limits import require_memory
+from outlast.modules import in_mode
+from outlast.training.config import Objective, Replica, TrainingConfig
 from outlast.training.resampled import Resampled
 from outlast.training.rules import Adam
-from outlast.training.train import train
+from outlast.training.scales import scales_of
+from outlast.training.train import NO_FAILURES, objective_of, train_replicas
 
 _STEPS, _MOST_EPOCHS = 2000, 200
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -34,7 +37,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 @dataclass(frozen=True)
 class _Training(Method):
-    """By default: some 2,000 steps, at a rate of 1 / the widest fan-in (at most 0.02) that falls to 0."""
+    """What both ways of training have in common."""
 
     _: KW_ONLY
     epochs: int | None = None
@@ -50,44 +53,82 @@ class _Training(Method):
             require_positive("learning_rate", self.learning_rate)
         require_count("batch_size", self.batch_size)
 
-    def _batches(self, mission: Mission) -> int:
-        return math.ceil(calling.count(mission.inputs) / self.batch_size)
+    def _batches(self, context: Context) -> int:
+        return math.ceil(batches.count(context.inputs) / self.batch_size)
 
-    def _epochs(self, mission: Mission) -> int:
-        return self.epochs or min(math.ceil(_STEPS / self._batches(mission)), _MOST_EPOCHS)
+    def _epochs(self, context: Context) -> int:
+        return self.epochs or min(math.ceil(_STEPS / self._batches(context)), _MOST_EPOCHS)
 
     def _train(
         self,
         model: nn.Module,
-        mission: Mission,
+        context: Context,
         failing: Resampled | Schedule,
         keeps_peaks: bool = False,
         clip: float | None = None,
     ) -> None:
-        chosen = set(mission.parameters(model).values())
+        chosen = set(context.parameters(model).values())
         fan_in = max(math.prod(parameter.shape[1:]) for parameter in chosen)
-        targets, loss, units = lesson(model, mission)
-        rule = partial(_FittedAdam, units=units, keeps_peaks=keeps_peaks) if units or keeps_peaks else Adam
+        rate = self.learning_rate or min(1 / fan_in, 0.02)
+        units = _units(model) if context.task.has_units else {}
+        rule = _FittedAdam(rate, anneal=True, clip=clip, units=units, keeps_peaks=keeps_peaks)
+        lasting, resampled = (failing, None) if isinstance(failing, Schedule) else (NO_FAILURES, failing)
+        config = TrainingConfig(rule, self._epochs(context), self.batch_size, resampled)
+        targets, objective = _lesson(model, context)
         # Under fresh failures, a batch's own statistics would hide shifts that service will not hide.
-        with _only_learning(model, chosen, adapts_statistics=isinstance(failing, Schedule)), unsealed(model):
-            train(
-                model,
-                (mission.inputs, targets),
-                failing,
-                epochs=self._epochs(mission),
-                batch_size=self.batch_size,
-                rule=rule(self.learning_rate or min(1 / fan_in, 0.02), loss=loss, anneal=True, clip=clip),
-                seed=mission.seed,
+        with _only_learning(model, chosen, adapts_statistics=resampled is None), unsealed(model):
+            train_replicas(
+                [Replica(model, context.inputs, targets, lasting, context.seed, objective)], config
             )
+
+
+def _lesson(model: nn.Module, context: Context) -> tuple[Batch, Objective]:
+    """What to learn: the labels, or else the model's own outputs. Either is weighed as the score weighs it."""
+    task, inputs = context.task.without_metric(), context.inputs
+    imitates = context.labels is None or context.task.imitates
+    with in_mode(model, training=False), torch.no_grad():
+        parts = (task.predict(model, batch) for batch in batches.split(inputs))
+        outputs = next(parts)
+        if imitates:
+            row_bytes = sum(each[:1].nbytes for each in batches.tensors(outputs))
+            require_memory("the model's outputs, to imitate", 3 * row_bytes * batches.count(inputs))
+            outputs = batches.concatenate([outputs, *parts])
+    targets = task.targets(inputs, outputs, None if imitates else context.labels)
+    task = task.fitted(targets)
+    return (
+        (outputs, objective_of(task, task.divergence))
+        if imitates
+        else (targets, objective_of(task, task.loss))
+    )
+
+
+def _units(model: nn.Module) -> dict[Tensor, Tensor]:
+    """For each weight, about the length that its row of links would have if all were in its unit."""
+    units = {}
+    for layer in model.modules():
+        scales = scales_of(layer)
+        if fan_in := max((each[0].numel() for each in scales if each.ndim > 1), default=0):
+            for weight, own in scales.items():
+                units[weight] = (
+                    (own.rows * own.columns * fan_in**0.5)
+                    .expand_as(own.as_grid(weight))
+                    .reshape(weight.shape)
+                )
+    return units
 
 
 @dataclass(frozen=True)
 class Resample(_Training):
     """Train with fresh failures at every step.
 
-    `clip` holds each tensor's links to that many times their root mean square, which takes the sting out of
-    saturated links and noise. With `whole_life` the steps meet the wear at every age, so that the model stays
-    good while it is young; without, always at the horizon.
+    Args:
+        clip: Hold each tensor's links to this many times their root mean square, which takes the sting out
+            of saturated links and noise.
+        whole_life: Whether the steps meet the wear at every age, so that the model stays good while it is
+            young, or always at the horizon.
+        epochs: By default enough for some 2,000 steps.
+        learning_rate: Where it starts, to fall to 0: by default 1 / the widest fan-in, and at most 0.02.
+        batch_size: Rows in a step.
     """
 
     clip: float | None = None
@@ -100,13 +141,13 @@ class Resample(_Training):
         if self.clip is not None:
             require_between("clip", self.clip, 1)
 
-    def apply(self, model: nn.Module, mission: Mission) -> None:
-        if not isinstance(mission.wear, Wear):
+    def apply(self, model: nn.Module, context: Context) -> None:
+        if not isinstance(context.wear, Wear):
             raise InputError("resample needs a Wear to draw from. For one chip's Schedule, use retrain.")
-        wear = mission.wear
+        wear = context.wear
         if self.whole_life and wear.when is not None:
             wear = replace(wear, when=_AtAnyAge(wear.when))
-        self._train(model, mission, Resampled(wear, mission.horizon), clip=self.clip)
+        self._train(model, context, Resampled(wear, context.horizon), clip=self.clip)
 
 
 @dataclass(frozen=True)
@@ -130,20 +171,21 @@ class Retrain(_Training):
     """Train around one chip's failures, as Ghosh and Tanaka do. It prepares for no others.
 
     Those at time 0 hold from the start, and later ones arrive in order over the first half of training.
+    `epochs`, `learning_rate` and `batch_size` are those of `Resample`.
     """
 
     name = "retrain"
 
-    def apply(self, model: nn.Module, mission: Mission) -> None:
-        chip = mission.chip(model)
+    def apply(self, model: nn.Module, context: Context) -> None:
+        chip = context.chip(model)
         failures = chip.failures.copy()
-        if mission.horizon:
-            pace = self._epochs(mission) * self._batches(mission) // 2 / mission.horizon
+        if context.horizon:
+            pace = self._epochs(context) * self._batches(context) // 2 / context.horizon
             failures["time"] *= pace
             failures["timescale"] *= pace
-        self._train(model, mission, Schedule(failures, chip.names), as_hits(failures).uses("peaks"))
+        self._train(model, context, Schedule(failures, chip.names), as_hits(failures).uses("peaks"))
         with unsealed(model):
-            _adopt_stuck_values(model, chip, mission.parameters(model))
+            _adopt_stuck_values(model, chip, context.parameters(model))
 
 
 def _adopt_stuck_values(model: nn.Module, chip: Schedule, chosen: dict[str, nn.Parameter]) -> None:
@@ -160,7 +202,7 @@ class _FittedAdam(Adam):
     units: dict[Tensor, Tensor]
     keeps_peaks: bool
 
-    def optimiser(self, parameters: list[Tensor]) -> Lean:
+    def optimiser(self, parameters: list[Tensor]) -> Optimizer:
         optimiser = super().optimiser(parameters)
         _step_in_units(
             optimiser, {each: self.units[each].to(each) for each in parameters if each in self.units}
@@ -170,7 +212,7 @@ class _FittedAdam(Adam):
         return optimiser
 
 
-def _step_in_units(optimiser: Lean, units: dict[Tensor, Tensor]) -> None:
+def _step_in_units(optimiser: Optimizer, units: dict[Tensor, Tensor]) -> None:
     """Adam's steps have one size, which would wreck a head that answers in millionths."""
 
     def divide(*_: object) -> None:
@@ -187,7 +229,7 @@ def _step_in_units(optimiser: Lean, units: dict[Tensor, Tensor]) -> None:
     optimiser.register_step_post_hook(multiply)
 
 
-def _keep_peaks(optimiser: Lean, parameters: list[Tensor]) -> None:
+def _keep_peaks(optimiser: Optimizer, parameters: list[Tensor]) -> None:
     """Keep each tensor's largest magnitude as it is, since the chip's saturated cells are pinned to it."""
     tensors = [parameter.data for parameter in parameters if parameter.any()]
     places = [torch.unravel_index(tensor.abs().argmax(), tensor.shape) for tensor in tensors]
@@ -203,7 +245,7 @@ def _keep_peaks(optimiser: Lean, parameters: list[Tensor]) -> None:
 @contextmanager
 def _only_learning(model: nn.Module, chosen: set[nn.Parameter], adapts_statistics: bool) -> Iterator[None]:
     """Freeze all but the chosen parameters, and all running statistics but those that may adapt with them."""
-    with calling.in_mode(model, training=False), ExitStack() as undo:
+    with in_mode(model, training=False), ExitStack() as undo:
         for parameter in model.parameters():
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(parameter in chosen)

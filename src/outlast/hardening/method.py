@@ -6,29 +6,28 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from outlast.calling import Inputs
+from outlast.batches import Batch
 from outlast.errors import InputError, listing
 from outlast.faults.components import CHECK_BITS, select
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
-from outlast.scores import Reading
+from outlast.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Mission:
+class Context:
     """What a model is hardened for, and with: `wear` up to `horizon`, and rows to learn from.
 
-    With no `targets`, a method that learns imitates the model. `reading` says what its outputs mean, unless
-    the targets are left to. Only `layers`, if any, change.
+    With no `labels`, a method that learns imitates the model. Only `layers`, if any, change.
     """
 
     wear: Wear | Schedule
     horizon: float
-    inputs: Inputs
-    targets: Tensor | None
-    layers: tuple[str, ...]
-    seed: int
-    reading: Reading | None
+    inputs: Batch
+    labels: Batch | None
+    task: Task
+    layers: tuple[str, ...] = ()
+    seed: int = 0
 
     def chip(self, model: nn.Module) -> Schedule:
         """The failures of one chip: the schedule that was given, or one sample of the wear."""
@@ -49,7 +48,7 @@ class Mission:
 
 
 class Method(ABC):
-    """A way to make a model last. A subclass that sets `name` can be asked for by that name."""
+    """A way to make a model last. A subclass that sets `name` can be asked for by it, also as a strategy."""
 
     name: ClassVar[str]
     # Whether it changes what the healthy model computes by more than rounding.
@@ -72,7 +71,7 @@ class Method(ABC):
         return f"{self.name}({', '.join(changed)})" if changed else self.name
 
     @abstractmethod
-    def apply(self, model: nn.Module, mission: Mission) -> None:
+    def apply(self, model: nn.Module, context: Context) -> None:
         """Harden a model in place."""
 
 

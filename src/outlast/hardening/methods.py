@@ -1,13 +1,12 @@
 """Applying methods to a copy of a model, and choosing those worth trying against a wear."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from outlast import calling
 from outlast.copying import copied
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
 from outlast.faults.kinds import as_hits
@@ -20,9 +19,9 @@ from outlast.hardening.guards import GuardActivations, GuardWeights
 from outlast.hardening.learning import Resample, Retrain
 from outlast.hardening.memory import stores_of
 from outlast.hardening.method import METHODS as METHODS
-from outlast.hardening.method import Method, Mission
+from outlast.hardening.method import Context, Method
 from outlast.hardening.scrubbing import Scrub as Scrub  # Importing a method is what gives it its name.
-from outlast.scores import Reading
+from outlast.modules import seeded
 from outlast.training.resampled import require_time_to_drift
 
 type Methods = str | Method | Sequence[str | Method]
@@ -31,28 +30,12 @@ type Recipe = tuple[Method, ...]
 _MISLED_WORDS = 0.01  # In a mission.
 
 
-def hardened(
-    model: nn.Module,
-    methods: Methods,
-    wear: Wear | Schedule,
-    inputs: calling.Inputs,
-    targets: Tensor | None = None,
-    *,
-    horizon: float = 0,
-    layers: str | Sequence[str] = (),
-    seed: int = 0,
-) -> nn.Module:
-    """A copy of the model with the methods applied in order. Unlike `harden`, it scores nothing."""
-    recipe = as_methods(methods)
-    return applied(model, recipe, mission_for(model, wear, inputs, targets, horizon, layers, seed))
-
-
-def applied(model: nn.Module, recipe: Recipe, mission: Mission) -> nn.Module:
-    """`hardened`, for arguments that are checked already."""
-    with torch.inference_mode(False), calling.seeded(mission.seed):
+def applied(model: nn.Module, recipe: Recipe, context: Context) -> nn.Module:
+    """A copy of the model with the methods applied in order."""
+    with torch.inference_mode(False), seeded(context.seed):
         model = copied(model)
         for method in recipe:
-            method.apply(model, mission)
+            method.apply(model, context)
     model.zero_grad()
     return model
 
@@ -76,39 +59,29 @@ def name_of(recipe: Recipe) -> str:
     return "+".join(method.label() for method in recipe) or "none"
 
 
-def mission_for(
-    model: nn.Module,
-    wear: Any,
-    inputs: calling.Inputs,
-    targets: Tensor | None,
-    horizon: float,
-    layers: str | Sequence[str],
-    seed: int,
-    reading: Reading | None = None,
-) -> Mission:
-    """The arguments, checked against the model."""
+def checked_context(model: nn.Module, context: Context) -> Context:
+    """The context, checked against the model. One chip's horizon is at least its last failure."""
+    wear, horizon = context.wear, context.horizon
     if not isinstance(wear, Wear | Schedule):
         raise InputError(f"`wear` must be a Wear or one chip's Schedule; got {type(wear).__name__}.")
     require_between("horizon", horizon, 0)
-    require_count("seed", seed, low=0)
+    require_count("seed", context.seed, low=0)
     if isinstance(wear, Schedule):
         horizon = max(horizon, float(wear.failures["time"].max(initial=0)))
-    layers = (layers,) if isinstance(layers, str) else tuple(layers)
-    if not layers and any(name.endswith("_packed_params") for name in model.state_dict()):
+    if not context.layers and any(name.endswith("_packed_params") for name in model.state_dict()):
         raise InputError("Quantised layers cannot be hardened. Choose the floating-point ones with `layers`.")
-    mission = Mission(wear, horizon, inputs, targets, layers, seed, reading)
-    chosen = mission.parameters(model).items()
+    chosen = context.parameters(model).items()
     if broken := [name for name, value in chosen if not value.detach().isfinite().all()]:
         raise InputError(
             f"Hardening starts from healthy weights, but there is NaN or infinity in {listing(broken)}."
         )
     require_time_to_drift(as_hits(_typical_failures(model, wear)), horizon)
-    return mission
+    return replace(context, horizon=horizon)
 
 
-def candidates(model: nn.Module, mission: Mission) -> list[Recipe]:
+def candidates(model: nn.Module, context: Context) -> list[Recipe]:
     """The recipes that could help against the mission's failures at no extra storage, simplest first."""
-    failures = _typical_failures(model, mission.wear)
+    failures = _typical_failures(model, context.wear)
     hits, in_weights = as_hits(failures), failures["site"] == SITES.index("weight")
     in_bits = (hits["flip"] | hits["hold"]) != 0
     unbounded = in_bits | (hits["offset"] != 0)
@@ -117,10 +90,10 @@ def candidates(model: nn.Module, mission: Mission) -> list[Recipe]:
     guards += (GuardActivations(),) if (unbounded & ~in_weights).any() else ()
     recipes: list[Recipe] = [guards] if guards else []
     if in_bits.all():
-        if in_weights.any() and _takes_spare_bits(model, mission):
-            alone = [(SpareBits(),)] if _code_is_enough(model, mission) else []
+        if in_weights.any() and _takes_spare_bits(model, context):
+            alone = [(SpareBits(),)] if _code_is_enough(model, context) else []
             recipes = [*alone, (SpareBits(), *guards), *recipes]
-    elif isinstance(mission.wear, Schedule):
+    elif isinstance(context.wear, Schedule):
         recipes += [(*guards, Retrain())]
     else:
         clips = (None, 2.0) if (hits["peaks"] != 0)[in_weights].any() else (None,)
@@ -128,19 +101,19 @@ def candidates(model: nn.Module, mission: Mission) -> list[Recipe]:
     return recipes
 
 
-def _takes_spare_bits(model: nn.Module, mission: Mission) -> bool:
+def _takes_spare_bits(model: nn.Module, context: Context) -> bool:
     coded = {id(store.words) for store in stores_of(model) if store.code is not None}
-    chosen = mission.parameters(model).values()
+    chosen = context.parameters(model).values()
     return all(each.dtype in LAYOUTS[SpareBits.name] and id(each) not in coded for each in chosen)
 
 
-def _code_is_enough(model: nn.Module, mission: Mission) -> bool:
+def _code_is_enough(model: nn.Module, context: Context) -> bool:
     """Whether a wrong repair, which a guard would catch and a few runs may miss, is most unlikely."""
-    wear = mission.wear
+    wear = context.wear
     if isinstance(wear, Schedule):  # One chip is scored exactly.
         return True
-    rate = wear.expected(model, mission.horizon) / wear.components(model)
-    layouts, chosen = LAYOUTS[SpareBits.name], mission.parameters(model).values()
+    rate = wear.expected(model, context.horizon) / wear.components(model)
+    layouts, chosen = LAYOUTS[SpareBits.name], context.parameters(model).values()
     return sum(each.numel() * layouts[each.dtype].chance_misled(rate) for each in chosen) < _MISLED_WORDS
 
 

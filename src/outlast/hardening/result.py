@@ -113,7 +113,7 @@ class Hardening(Result):
         )
         use = "also chose its methods on" if settings["chose_on_scored_rows"] else "did not use"
         notes = [
-            f"Scores are on {settings['scored_rows']:,} rows that hardening {use}, "
+            f"The task is {settings['task']}. Scores are on {settings['scored_rows']:,} rows that hardening {use}, "
             f"under {failures}. The model that was given may have been trained on those rows.",
         ]
         if self.chip is None:
@@ -153,4 +153,4 @@ class Hardening(Result):
 
     @property
     def _style(self) -> str:
-        return ".3f" if self.metric == "R²" else ".1%"
+        return ".1%" if self.metric.removeprefix("balanced ") in ("accuracy", "agreement") else ".3f"

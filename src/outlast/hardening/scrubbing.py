@@ -8,7 +8,7 @@ from torch import nn
 from outlast.errors import InputError, require_positive
 from outlast.faults.damage import Damage
 from outlast.hardening.memory import protect, stores_of
-from outlast.hardening.method import Method, Mission
+from outlast.hardening.method import Context, Method
 from outlast.hardening.stores import Store
 
 _DEFAULT_SCRUBS = 100
@@ -20,6 +20,9 @@ class Scrub(Method):
     """Plan a `scrub` after `every` so many inputs: by default, 100 times over the horizon.
 
     It follows a code. Simulations keep to the plan; in service, the serving loop calls `scrub`.
+
+    Args:
+        every: The inputs between two scrubs.
     """
 
     every: float | None = None
@@ -31,12 +34,12 @@ class Scrub(Method):
         if self.every is not None:
             require_positive("every", self.every)
 
-    def apply(self, model: nn.Module, mission: Mission) -> None:
-        coded = [store for store in protect(model, mission.parameters(model)) if store.code is not None]
+    def apply(self, model: nn.Module, context: Context) -> None:
+        coded = [store for store in protect(model, context.parameters(model)) if store.code is not None]
         if not coded:
             raise InputError("Scrubbing needs a code to correct with: put spare-bits or secded before it.")
-        every = self.every or mission.horizon / _DEFAULT_SCRUBS
-        if not every < mission.horizon:
+        every = self.every or context.horizon / _DEFAULT_SCRUBS
+        if not every < context.horizon:
             raise InputError("No scrub would fall within the horizon: pass a longer `horizon`, in inputs.")
         for store in coded:
             store.scrub_every = every

@@ -12,7 +12,7 @@ from outlast.faults.words import within
 from outlast.hardening.cyclic import Code
 from outlast.hardening.stepping import track
 from outlast.hardening.syndromes import find_errors
-from outlast.layers import is_traced
+from outlast.modules import is_traced
 
 _NO_DECODER = (
     "ONNX cannot hold an error code's decoder, so the exported weights are unprotected, and any errors in "

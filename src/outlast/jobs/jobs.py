@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from loky import cpu_count
 
-from outlast.capacity import fitting, require_memory
 from outlast.errors import InputError, require_count
 from outlast.jobs.local import Local
 from outlast.jobs.numerics import Numerics
@@ -23,6 +22,7 @@ from outlast.jobs.progress import progress_bar
 from outlast.jobs.store import Arrays as Arrays
 from outlast.jobs.store import job_folder, read_result, result_path, write_result
 from outlast.jobs.worker import Call, Worker
+from outlast.memory_limits import fitting, require_memory
 
 if TYPE_CHECKING:
     from distributed import Client

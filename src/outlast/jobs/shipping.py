@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from outlast.copying import ModelPickler
 from outlast.errors import InputError
 from outlast.jobs.code import LAZY_IMPORT, is_users_code, resolved
 from outlast.jobs.digest import digest
@@ -22,7 +23,7 @@ def pack(value: object) -> bytes:
     """`value` as bytes, with the means to check that the user's code in it is the same on arrival."""
     code: list[object] = []
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(ModelPickler):
         def reducer_override(self, part: Any) -> Any:
             if isinstance(part, _Check):  # It comes last, when all the code has been met.
                 return _require_same, (list(code), digest(code))

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outlast.calling import learning, seeded
 from outlast.copying import copied
 from outlast.jobs.numerics import Numerics
 from outlast.jobs.store import Arrays
+from outlast.modules import learning, seeded
 
 type Finish = Callable[[Call, Arrays], None]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from outlast.errors import InputError
 from outlast.faults.records import Hits
 from outlast.kernel.logistic import Logistic
-from outlast.layers import is_altered
+from outlast.modules import is_altered
 
 LANES = 16
 _MOST_WEIGHTS = 2**22  # Past this, memory traffic is all that counts, and PyTorch does as well.

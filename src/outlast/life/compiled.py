@@ -1,70 +1,74 @@
 """The paper's feedback, pattern by pattern, in the compiled loop."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from outlast import calling
-from outlast.cluster.feedback import is_plain
-from outlast.cluster.meanings import meaning_of
+from outlast.evaluation.scorer import Predict
 from outlast.faults.schedule import Schedule
+from outlast.healing.consensus import Consensus
 from outlast.kernel.networks import Networks
 from outlast.kernel.patterns import Patterns
 from outlast.kernel.plan import UnsuitableError
 from outlast.kernel.settings import Learning
 from outlast.life.design import Design
-from outlast.life.rigs import Rig
 from outlast.life.runs import Runs
 from outlast.life.service import Service
-from outlast.training.losses import as_outputs
 from outlast.training.rules import Backprop
 
 _LANES = 16
 
 
-class KernelRig(Rig):
-    """Runs side by side in the kernel's vector lanes."""
+class KernelServing:
+    """What `Serving` does, with runs side by side in the kernel's vector lanes."""
 
     @staticmethod
     def capacity(design: Design, service: Service) -> int:
-        if design.strategy.feedback != "paper" or design.strategy.batch_size != 1:
+        """How many runs of the design it takes at once: 0 if it cannot run it."""
+        if design.strategy.batch_size != 1:
             return 0
         try:
-            KernelRig(Runs(design, service, range(1)), ExitStack())
+            KernelServing(Runs(design, service, range(1)), ExitStack())
         except UnsuitableError:
             return 0
         return _LANES
 
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
-        design, service, rule = runs.design, runs.service, runs.design.strategy.rule
-        stream, test = service.stream, service.test
-        if not (type(rule) is Backprop and is_plain(rule) and not rule.weight_decay):
-            raise UnsuitableError("The kernel learns by plain Backprop.")
-        if not (isinstance(stream, Tensor) and isinstance(test, Tensor) and stream.ndim == 2):
+        strategy, service = runs.design.strategy, runs.service
+        stream, task, sample = service.stream, service.scorer.task.without_metric(), service.scorer.sample
+        rule = strategy.repair.rule if type(strategy.repair) is Consensus else None
+        if type(rule) is not Backprop or rule.weight_decay or not isinstance(strategy.judge, str):
+            raise UnsuitableError("The kernel learns by plain Backprop, under a judge of its own.")
+        if not (isinstance(stream, Tensor) and stream.ndim == 2):
             raise UnsuitableError("The kernel takes rows of numbers.")
-        self._networks = Networks([design.cluster().members] * len(runs), judge=design.strategy.judge)
-        healthy = calling.predict(design.members[0], stream[:64])
-        if meaning_of(service.task, healthy) == "logits":
+        self._networks = Networks([runs.design.cluster().members] * len(runs), judge=strategy.judge)
+        if not torch.equal(task.activations(sample).flatten(), sample.flatten()):
             raise UnsuitableError("The kernel feeds back the outputs themselves, with no softmax.")
         self._networks.wear(list(map(_joined, runs.schedules)))
         targets = None
-        if design.strategy.teacher and service.labels is not None:
-            targets = as_outputs(service.labels, torch.Size([len(stream), healthy.shape[1]])).numpy()
+        if strategy.teacher and service.labels is not None:
+            ideal = task.activations(sample, task.targets(stream, sample, service.labels))
+            targets = ideal.flatten(1).numpy()
         self._patterns = Patterns(stream.numpy(), targets, runs.rows(0, len(stream)).T)
         self._learning = Learning(rule.learning_rate, rule.momentum, feedback="judge")
-        self._test = test.numpy()
+        self.predictors: Sequence[Predict] = [partial(self._predict, run) for run in range(len(runs))]
 
-    def serve_until(self, time: int) -> bool:
-        self._networks.present(self._patterns, time, self._learning)
-        self._networks.advance(time)
+    def advance(self, time: float) -> bool:
+        """Serve the inputs, and meet the failures, up to `time`."""
+        self._networks.present(self._patterns, int(time), self._learning)
+        self._networks.advance(int(time))
         return True
 
-    def answers(self) -> Tensor:
-        return torch.from_numpy(self._networks.judged(self._test))
-
     def passes(self) -> float:
+        """One forward, and one backward that counts as two."""
         return 3.0
+
+    def _predict(self, run: int, inputs: Any) -> Tensor:
+        return torch.from_numpy(self._networks.judged(inputs.numpy())[run])
 
 
 def _joined(schedules: list[Schedule]) -> Schedule:

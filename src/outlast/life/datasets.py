@@ -7,29 +7,31 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
-from outlast import calling
+from outlast import batches
+from outlast.batches import Batch
 from outlast.errors import InputError
+from outlast.examples import as_data
 from outlast.files.data import load_alike, load_data
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.recoding import recoded
-from outlast.hardening.rows import answers, labels_unless_fitted
 
 _MOST_TEST_ROWS = 10_000
 _NAMED = (str, os.PathLike, pd.DataFrame, Dataset)
-_SAMPLE = slice(256)
 
 
-def stream_and_test(data: Any, stream: Any, model: nn.Module | None, seed: int) -> tuple[Dataset, Dataset]:
+def stream_and_test(
+    data: Any, stream: Any, model: nn.Module | None, task: str | None, seed: int
+) -> tuple[Dataset, Dataset]:
     """The rows to serve, which with no `model` also train the members, and the rows to score on."""
-    whole = _as_dataset(data, model)
+    whole = _as_dataset(data, model, task)
     if whole.targets is None:
         raise InputError("A life is measured against true targets, and the data has none.")
     if stream is not None:
         if not (isinstance(data, _NAMED) and isinstance(stream, _NAMED)):  # Arrays have no names to match.
-            return _as_dataset(stream, model), whole
+            return _as_dataset(stream, model, task), whole
         if not isinstance(stream, Dataset):
             stream = load_alike(stream, whole, model)
-        return _in_one_schema(_as_dataset(stream, model), whole, model)
+        return _in_one_schema(_as_dataset(stream, model, task), whole, model)
     return whole.split(min(0.3 if model is None else 0.5, _MOST_TEST_ROWS / len(whole)), seed)
 
 
@@ -42,38 +44,34 @@ def _in_one_schema(served: Dataset, test: Dataset, model: nn.Module | None) -> t
     return recoded(served, test.schema), test
 
 
-def _as_dataset(data: Any, model: nn.Module | None) -> Dataset:
+def _as_dataset(data: Any, model: nn.Module | None, task: str | None) -> Dataset:
     if isinstance(data, str | os.PathLike | pd.DataFrame):
-        data = load_data(data, model=model)
+        data = load_data(data, task=task, model=model)
+    inputs, targets = as_data(data, model)
     if isinstance(data, Dataset):
-        inputs, targets = calling.as_data(data, model)
-        if targets is not None and data.told_task in (None, "classification"):
-            labels = _as_classes(inputs, targets, model)
-            # A file's reader has settled all but several labels to a row.
-            targets = labels if labels.numel() > len(labels) else targets
         return replace(data, inputs=inputs, targets=targets)
-    inputs, targets = calling.as_data(data, model)
-    if targets is None:
-        return Dataset(inputs)
-    targets = _as_classes(inputs, targets, model)
-    return _for_training(inputs, targets) if model is None else Dataset(inputs, targets)
+    return (
+        Dataset(inputs, targets)
+        if model is not None or targets is None
+        else _for_training(inputs, targets, task)
+    )
 
 
-def _as_classes(inputs: calling.Inputs, targets: Tensor, model: nn.Module | None) -> Tensor:
-    """Targets that are all 0 or 1 are labels, even as floats: in one column, one-hot, or several to a row."""
-    if not ((targets == 0) | (targets == 1)).all():
-        return targets
-    if model is None:
-        if targets.numel() == len(targets):
-            return targets.long()
-        return targets.argmax(-1) if (targets.sum(-1) == 1).all() else targets
-    return labels_unless_fitted(targets, answers(model, calling.take(inputs, _SAMPLE)))
-
-
-def _for_training(inputs: calling.Inputs, targets: Tensor) -> Dataset:
-    inputs = calling.each(Tensor.float, inputs)
-    if targets.is_floating_point():
+def _for_training(inputs: Batch, targets: Any, task: str | None) -> Dataset:
+    """Whole numbers are classes, and floats are values, unless the `task` says otherwise."""
+    inputs = batches.each(Tensor.float, inputs)
+    if task not in (None, "classification", "multilabel", "regression") or not isinstance(targets, Tensor):
+        raise InputError("Outlast trains networks for classes, labels or values alone. Pass your own model.")
+    if task == "regression" or (task is None and targets.is_floating_point()):
         return Dataset(inputs, targets.float().reshape(len(targets), -1))
-    if targets.numel() != len(targets) or not 0 <= targets.min() <= targets.max() < len(targets):
-        raise InputError("Classes must be numbered from 0, one to a row. For regression, give floats.")
-    return Dataset(inputs, targets.flatten(), Schema(classes=tuple(map(str, range(int(targets.max()) + 1)))))
+    if task == "multilabel":
+        return Dataset(inputs, targets.long().reshape(len(targets), -1), named_task=task)
+    if (
+        targets.numel() != len(targets)
+        or (targets % 1).any()
+        or not 0 <= targets.min() <= targets.max() < len(targets)
+    ):
+        raise InputError("Classes must be numbered from 0, one to a row. For others, pass the task.")
+    return Dataset(
+        inputs, targets.long().flatten(), Schema(classes=tuple(map(str, range(int(targets.max()) + 1))))
+    )

@@ -1,24 +1,26 @@
 """A strategy made concrete: its networks, and the wear that each of them suffers."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
-from outlast import calling
-from outlast.calling import Inputs
+from outlast import batches
 from outlast.cluster.cluster import Cluster
-from outlast.cluster.healer import Healer
+from outlast.cluster.judges import JUDGES
 from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.faults.wear import Wear
 from outlast.hardening.description import storage_bytes
 from outlast.hardening.memory import stores_of
 from outlast.hardening.methods import name_of
+from outlast.healing.repair import Repair
 from outlast.jobs.jobs import Jobs
 from outlast.life.hardening import hardened_members
 from outlast.life.service import Service
 from outlast.life.strategies import Strategy
+from outlast.modules import learning, set_mode
 
 # One network makes a cluster of copies, on as much hardware as triple redundancy.
 COPIES = 3
@@ -41,6 +43,16 @@ class Design:
         return sum(wear.components(member) for wear, member in zip(self.wears, self.members, strict=True))
 
     @property
+    def is_first_network(self) -> bool:
+        """Whether, when new, it answers just as the first of the given networks does."""
+        strategy = self.strategy
+        return (
+            not strategy.hardening
+            and strategy.judge in JUDGES
+            and (strategy.copies or len(self.members) == 1)
+        )
+
+    @property
     def scrub_every(self) -> float | None:
         """How many inputs may pass between scrubs, if any are planned."""
         return min(filter(None, (store.scrub_every for store in stores_of(self.members[0]))), default=None)
@@ -51,34 +63,27 @@ class Design:
             wear.expected(member, horizon) for wear, member in zip(self.wears, self.members, strict=True)
         )
         weights = sum(map(_parameters, self.members))
-        return _BYTES_PER_FAILURE * failures + _BYTES_PER_WEIGHT[bool(self.strategy.feedback)] * weights
+        return _BYTES_PER_FAILURE * failures + _BYTES_PER_WEIGHT[self.strategy.repair is not None] * weights
 
     def cluster(self) -> Cluster:
         """Fresh hardware for one run."""
-        return calling.set_mode(Cluster(map(copied, self.members), self.strategy.judge), training=False)
+        return set_mode(Cluster(map(copied, self.members), self.strategy.judge), training=False)
 
-    def healer(self, cluster: Cluster, inputs: Inputs, service: Service) -> Healer:
-        """For a strategy with feedback. All that it is given is the cluster and unlabelled inputs."""
-        strategy = self.strategy
-        assert strategy.feedback is not None
-        return Healer(
-            cluster,
-            inputs,
-            task=service.task,
-            feedback=strategy.feedback,
-            anchors=strategy.anchors,
-            rule=strategy.rule,
-            seed=service.seed,
-        )
+    def repair(self, cluster: Cluster, service: Service) -> Repair | None:
+        """The strategy's repair at work. All that it is given is the cluster and unlabelled inputs."""
+        if (repair := copy.copy(self.strategy.repair)) is not None:
+            with learning():
+                repair.attach(cluster, service.scorer.task)
+                repair.start(service.stream, service.seed)
+        return repair
 
     def storage_bytes(self, service: Service) -> int:
-        """Weights, buffers, anchors and the optimiser's state."""
+        """Weights, buffers, and what the repair keeps."""
         held = sum(map(storage_bytes, self.members))
-        if self.strategy.feedback is None:
+        if (repair := self.repair(self.cluster(), service)) is None:
             return held
-        healer = self.healer(self.cluster(), service.stream, service)
-        healer(calling.take(service.stream, slice(1)))  # Adam makes its state in the first step.
-        return held + healer.storage_bytes
+        repair.serve(batches.take(service.stream, slice(1)), None)  # Adam makes its state in the first step.
+        return held + repair.storage_bytes
 
 
 def networks_for(strategy: Strategy, given: int) -> list[int]:

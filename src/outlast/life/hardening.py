@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from outlast import calling
-from outlast.cluster.meanings import MEANINGS, meaning_of
+from outlast import batches
+from outlast.evaluation.scorer import Scorer
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
-from outlast.faults.words import computable
 from outlast.hardening.choosing import choose
-from outlast.hardening.method import Mission
-from outlast.hardening.methods import Recipe, applied, as_methods, candidates, mission_for
-from outlast.hardening.rows import Rows
+from outlast.hardening.method import Context
+from outlast.hardening.methods import Recipe, applied, as_methods, candidates, checked_context
+from outlast.hardening.rows import Examples
+from outlast.hardening.scoring import scorer_for
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.progress import progress_bar
 from outlast.jobs.worker import one_thread
 from outlast.life.horizon import fatal_share
 from outlast.life.service import Service
 from outlast.life.strategies import SUITABLE_HARDENING
-from outlast.scores import DISAGREEMENT, shares
+from outlast.modules import evaluating
+from outlast.tasks.task import DISAGREEMENT
 
 Order = tuple[tuple[Any, ...], int]  # The methods, and the network to apply them to.
 
@@ -54,12 +55,18 @@ def hardened_members(
 class _Workshop:
     def __init__(self, network: nn.Module, wear: Wear, service: Service) -> None:
         self._service = service
-        stride = max(calling.count(service.stream) // _PILOT_ROWS, 1)
-        self._pilot = pilot = calling.take(service.stream, slice(None, None, stride))
-        scorer = service.reading.scorer(pilot, calling.predict(network, pilot))
+        pilot = batches.take(service.stream, batches.spread(batches.count(service.stream), _PILOT_ROWS))
+        self._pilot, self._task = Examples(pilot, None), service.scorer.task.without_metric()
         components = wear.components(network)
         at_horizon = wear.expected(network, service.horizon) / components
-        fatal = fatal_share(wear, service.horizon, network, pilot, scorer, 1 - DISAGREEMENT, at_horizon)
+        fatal = fatal_share(
+            wear,
+            service.horizon,
+            network,
+            scorer_for(network, self._task, self._pilot),
+            DISAGREEMENT,
+            at_horizon,
+        )
         shares = (max(min(lives * fatal, at_horizon), 1 / components) for lives in _LIVES_TRAINED_FOR)
         self._wears = [replace(wear, when=Exactly(fraction=share)) for share in shares]
 
@@ -71,38 +78,36 @@ class _Workshop:
                 network, step = self._suitably_hardened(network, seed)
             else:
                 step = as_methods(method)
-                network = applied(network, step, self._mission(network, self._wears[0], seed))
+                network = applied(network, step, self._context(network, self._wears[0], seed))
             recipe += step
         return Member(network, recipe)
 
     def _suitably_hardened(self, network: nn.Module, seed: int) -> Member:
         """`harden`'s choice, for less wear or none if it would spoil the healthy network."""
-        rows = Rows(self._pilot, None, self._service.reading)
+        scorer = scorer_for(network, self._task, self._pilot)
         for wear in self._wears:
-            mission = self._mission(network, wear, seed)
+            context = self._context(network, wear, seed)
             choice = choose(
-                network, candidates(network, mission), mission, rows, _PILOT_RUNS, Jobs(workers=1)
+                network, candidates(network, context), context, scorer, _PILOT_RUNS, Jobs(workers=1)
             )
-            if choice.recipe and self._score_lost(choice.model, network) <= self._service.drop / 2:
+            if choice.recipe and _regret(choice.model, network, scorer) <= self._service.drop / 2:
                 return Member(choice.model, choice.recipe)
         return Member(network)
 
-    def _mission(self, network: nn.Module, wear: Wear, seed: int) -> Mission:
+    def _context(self, network: nn.Module, wear: Wear, seed: int) -> Context:
         service = self._service
-        return mission_for(network, wear, service.stream, None, service.horizon, (), seed, service.reading)
+        return checked_context(
+            network, Context(wear, service.horizon, service.stream, None, self._task, seed=seed)
+        )
 
-    def _score_lost(self, tough: nn.Module, network: nn.Module) -> float:
-        """Less than the disagreement, much of which is on rows where the network itself is in doubt."""
-        found, healthy = (computable(calling.predict(each, self._pilot)) for each in (tough, network))
-        service, reading = self._service, self._service.reading
-        disagreement = 1 - float(reading.scorer(self._pilot, healthy)(found))
-        if reading.task == "regression":
-            return disagreement
-        weights = shares(reading.targets(self._pilot, healthy), reading.balanced)
-        found, healthy = (reading.by_answer(each)[weights > 0] for each in (found, healthy))
-        losses = MEANINGS[meaning_of("classification", healthy)].score_lost(found, healthy)
-        believed = float((losses * weights[weights > 0]).sum())
-        if service.task == "classification" or reading.balanced:
-            return believed
-        # Labels and pixels are often right though in doubt. Credit it with mending half the wrong ones.
-        return max(believed, disagreement - (1 - service.reference))
+
+@evaluating()
+def _regret(tough: nn.Module, network: nn.Module, scorer: Scorer) -> float:
+    """The score that hardening is expected to cost the healthy network."""
+    task, total = scorer.task, 0.0
+    for batch in batches.split(scorer.inputs):
+        healthy = task.predict(network, batch)
+        total += float(
+            task.regret(task.predict(tough, batch), healthy, task.targets(batch, healthy, None)).sum()
+        )
+    return total / scorer.rows

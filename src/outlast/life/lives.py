@@ -1,7 +1,7 @@
 """The runs of one strategy, and the settings that they ran under."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,11 +12,17 @@ from outlast.faults.wear import Wear
 from outlast.life.strategies import Strategy
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import bounded_mean, difference
-from outlast.stats.survival import median_is_censored, median_life, ratio_of_medians
+from outlast.stats.survival import (
+    ERRORS,
+    crossing,
+    median_is_censored,
+    median_life_under_error,
+    ratio_of_medians,
+)
 
 
 @dataclass(frozen=True)
-class Settings:
+class Conditions:
     """What was simulated. `reference` is the `score` of the first of the `networks` when healthy."""
 
     wear: Wear
@@ -27,7 +33,7 @@ class Settings:
     seed: int
     drop: float
     task: str
-    healed_as: str  # The task that a healer is told.
+    healed_as: str  # What a Healer is to be told of the task.
     score: str
     reference: float
     constant: float  # The score of the best answer that ignores the input.
@@ -55,13 +61,18 @@ class Settings:
         value = self.in_units(time)
         return f"{value:,.0f}" if value >= 100 or not self.hours else f"{value:.3g}"
 
+    def durations(self, time: Estimate) -> str:
+        """A time with its interval, as text."""
+        return "{} ({} to {})".format(*map(self.duration, astuple(time)))
+
 
 @dataclass(frozen=True, eq=False)
 class Lives:
     """One strategy's runs. Each ended at `times`, with `shares` of its components failed, unless `censored`.
 
     `scores` and `failed` are `[runs, checkpoints]`; a score is NaN once its run is no longer followed.
-    `compute` is in forward passes of the single network for each input served.
+    `compute` is in forward passes of the single network for each input served. Life ends under the `floor`,
+    and a loss of score near there has the standard error `score_error`, from the choice of test rows.
     """
 
     strategy: Strategy
@@ -75,6 +86,9 @@ class Lives:
     censored: NDArray[np.bool_]
     scores: NDArray[np.float64]
     failed: NDArray[np.float64]
+    checkpoints: NDArray[np.int64]
+    floor: float
+    score_error: float
 
     @property
     def name(self) -> str:
@@ -84,12 +98,12 @@ class Lives:
     @cached_property
     def life(self) -> Estimate:
         """The median share of components that had failed at the end of life."""
-        return median_life(self.shares, self.censored, most=1.0)
+        return median_life_under_error(*self._by_floor[1:], most=1.0)
 
     @cached_property
     def time(self) -> Estimate:
         """The median number of inputs served by the end of life."""
-        return median_life(self.times, self.censored, most=math.inf)
+        return median_life_under_error(*self._by_floor[::2], most=math.inf)
 
     @property
     def healthy_score(self) -> float:
@@ -119,4 +133,26 @@ class Lives:
 
     def ratio_to(self, other: Lives) -> Estimate:
         """This strategy's life over another's."""
-        return ratio_of_medians(self.shares, self.censored, other.shares, other.censored)
+        return (
+            Estimate(1, 1, 1)
+            if other is self
+            else ratio_of_medians(*self._by_floor[1:], *other._by_floor[1:])
+        )
+
+    @cached_property
+    def _by_floor(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
+        """`times`, `shares` and `censored`, as `[ERRORS, runs]`: had other test rows moved the scores so."""
+        floors, last = self.floor - self.score_error * ERRORS, self.checkpoints[-1]
+        ends = np.array([[crossing(self.checkpoints, run, floor) for run in self.scores] for floor in floors])
+        # A run that was left before it fell that far lasted at least until then.
+        left = self.checkpoints[(~np.isnan(self.scores)).sum(1) - 1]
+        times = np.minimum(ends, left)
+        shares = np.transpose(
+            [np.interp(own, self.checkpoints, run) for own, run in zip(times.T, self.failed, strict=True)]
+        )
+        is_as_found = (ends == ends[len(ends) // 2]) & ((ends < np.inf) | (left == last))
+        return (
+            np.where(is_as_found, self.times, times),
+            np.where(is_as_found, self.shares, shares),
+            ends == np.inf,
+        )

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast import calling
+from outlast import batches
 from outlast.errors import require_count
 from outlast.files.dataset import Dataset
 from outlast.files.scaling import scaled
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.store import Arrays
+from outlast.life.strategies import MOST_MEMBERS
+from outlast.modules import seeded
 from outlast.training.rules import Adam
 from outlast.training.train import train
 
-_Lesson = tuple[list[nn.Sequential], tuple[Tensor, Tensor], int]  # The networks, examples and seed.
+type _Job = tuple[list[nn.Sequential], tuple[Tensor, Tensor], str | None, int]  # With a task and a seed.
 _BATCH, _EPOCHS = 128, 10
 _FEWEST_STEPS, _MOST_ROWS = 600, 1_000_000
 
@@ -31,21 +33,21 @@ class Untrained:
     hidden: tuple[int, ...] = (64,)
 
     def __post_init__(self) -> None:
-        require_count("members", self.count)
+        require_count("members", self.count, high=MOST_MEMBERS)
         for units in self.hidden:
             require_count("A hidden layer's size", units)
 
     def trained(self, data: Dataset, seed: int, jobs: Jobs) -> list[nn.Module]:
         """The networks after training, each behind the scaling of `data`."""
-        sizes = [calling.tensors(data.inputs)[0][0].numel(), *self.hidden, data.outputs]
-        with calling.seeded(seed):
+        sizes = [batches.tensors(data.inputs)[0][0].numel(), *self.hidden, data.outputs]
+        with seeded(seed):
             networks = [_dense(sizes) for _ in range(self.count)]
         members: list[Any] = [scaled(network, data).eval() for network in networks]
         scale, _, *unscale = members[0]
         inputs, targets = data.take(slice(_MOST_ROWS)).pair
         examples = scale(inputs), unscale[0].invert(targets) if unscale else targets
-        lesson: _Lesson = networks, examples, seed
-        with jobs.start(copy.copy, lesson, {}) as pool:
+        job: _Job = networks, examples, "multilabel" if data.named_task == "multilabel" else None, seed
+        with jobs.start(copy.copy, job, {}) as pool:
             (learnt,) = pool.map(_train, [0], "Training the members")
         nn.ModuleList(networks).load_state_dict(
             {name: torch.tensor(values) for name, values in learnt.items()}
@@ -58,10 +60,10 @@ def _dense(sizes: list[int]) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _train(lesson: _Lesson, _: int) -> Arrays:
-    networks, examples, seed = lesson
+def _train(job: _Job, _: int) -> Arrays:
+    networks, examples, task, seed = job
     steps = math.ceil(len(examples[0]) / _BATCH)
     epochs = max(min(_EPOCHS, _MOST_ROWS // len(examples[0])), math.ceil(_FEWEST_STEPS / steps))
     rule = Adam(0.01, anneal=True, weight_decay=0.1)
-    train(networks, examples, epochs=epochs, batch_size=_BATCH, rule=rule, seed=seed)
+    train(networks, examples, task=task, epochs=epochs, batch_size=_BATCH, rule=rule, seed=seed)
     return {name: values.cpu().numpy() for name, values in nn.ModuleList(networks).state_dict().items()}

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from outlast.life.lives import Lives, Settings
+from outlast.life.lives import Conditions, Lives
 from outlast.report.style import colour, legend, plot, plots
 
 
-def over_time(lives: Sequence[Lives], times: NDArray[np.int64], settings: Settings) -> Figure:
+def over_time(lives: Sequence[Lives], times: NDArray[np.int64], settings: Conditions) -> Figure:
     """The median score with its quartiles, above the share of runs that still work."""
     figure, (scores, survival) = plots(2, 1, size=(7.5, 7), sharex=True)
     unit, floor = settings.in_units(1), settings.reference - settings.drop

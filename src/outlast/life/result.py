@@ -13,7 +13,7 @@ from torch import nn
 from outlast.errors import require_choice
 from outlast.life import verdict
 from outlast.life.design import Design
-from outlast.life.lives import Lives, Settings
+from outlast.life.lives import Conditions, Lives
 from outlast.report.result import Result
 from outlast.stats.estimate import Estimate
 
@@ -27,7 +27,11 @@ class Lifetime(Result):
     title = "Lifetime"
 
     def __init__(
-        self, settings: Settings, times: NDArray[np.int64], lives: Sequence[Lives], designs: Sequence[Design]
+        self,
+        settings: Conditions,
+        times: NDArray[np.int64],
+        lives: Sequence[Lives],
+        designs: Sequence[Design],
     ) -> None:
         self._designs = {design.strategy.name: design for design in designs}
         self.settings, self.times = settings, times
@@ -74,7 +78,7 @@ class Lifetime(Result):
         for name, lives in self.strategies.items():
             at_least = "≥ " * lives.outlived_horizon
             row = {"life: share failed (95%)": f"{at_least}{lives.life:#.3g}"}
-            row[self.settings.unit] = at_least + self.settings.duration(lives.time.value)
+            row[self.settings.unit] = at_least + self.settings.durations(lives.time)
             if tmr is not None:
                 row["× tmr"] = verdict.ratio_text(lives, tmr)
             if any(each.survivors for each in self.strategies.values()):

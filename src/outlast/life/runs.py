@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast import calling
+from outlast import batches
 from outlast.life.design import Design
 from outlast.life.service import Service
 
@@ -23,7 +23,7 @@ class Runs:
             ]
             for run in numbers
         ]
-        self._stream_rows = calling.count(service.stream)
+        self._stream_rows = batches.count(service.stream)
         generators = (np.random.default_rng((service.seed, run, _STREAM)) for run in numbers)
         self._firsts = np.array([rng.integers(self._stream_rows) for rng in generators])
 

@@ -1,28 +1,21 @@
 """The conditions that all strategies share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from torch import Tensor
-
-from outlast.calling import Inputs
-from outlast.scores import Reading
+from outlast.batches import Batch
+from outlast.evaluation.scorer import Scorer
 
 
 @dataclass(frozen=True)
 class Service:
-    """A `stream` to serve for `horizon` inputs, and a `test` set that is only ever scored.
+    """A `stream` to serve for `horizon` inputs, and a `scorer` on other rows, which nothing learns from.
 
-    `labels` belong to the stream, and only a teacher sees them. `task` is what a healer is told, and
-    `reference` is the healthy network's score.
+    `labels` belong to the stream, and only a teacher sees them. Losing `drop` of the score ends a life.
     """
 
-    stream: Inputs
-    labels: Tensor | None
-    test: Inputs
-    targets: Tensor
+    stream: Batch
+    labels: Batch | None
+    scorer: Scorer
     horizon: int
     seed: int
     drop: float
-    reading: Reading = field(default_factory=Reading)
-    task: str = "classification"
-    reference: float = 0.0

@@ -1,68 +1,77 @@
-"""Following some runs of a design until they stop working."""
+"""Following the runs of each design until they stop working."""
 
 import copy
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.capacity import require_memory
-from outlast.jobs.jobs import Jobs
-from outlast.jobs.store import Arrays
-from outlast.life.compiled import KernelRig
+from outlast.evaluation.loop import follow
+from outlast.evaluation.scorer import Scorer, rows_variance
+from outlast.jobs.jobs import Arrays, Jobs
+from outlast.life.compiled import KernelServing
 from outlast.life.design import Design
+from outlast.life.fleet import FleetServing
 from outlast.life.lives import Lives
-from outlast.life.rigs import FleetRig, PlainRig, Rig
 from outlast.life.runs import Runs
 from outlast.life.service import Service
-from outlast.scores import Scorer
+from outlast.life.serving import Serving
+from outlast.memory_limits import require_memory
+from outlast.modules import evaluating
+from outlast.stats.survival import end_of_life
 
+type Backend = type[Serving] | type[KernelServing]
+
+BACKENDS: tuple[Backend, ...] = KernelServing, FleetServing, Serving  # They differ only in speed.
 _FINENESS = 80
-_FOLLOWED_DROPS = 3  # A run is followed until it has lost this many times the drop that ends its life.
 
 
 @dataclass(frozen=True)
-class Simulation:
-    """Life ends when the score first falls more than the service's drop under its reference."""
-
+class _Simulation:
     designs: list[Design]
+    scorers: list[Scorer]
     service: Service
     times: NDArray[np.int64]
-    scorer: Scorer
     share_at_horizon: float
+
+    @property
+    def floor(self) -> float:
+        return self.service.scorer.healthy.score - self.service.drop
 
 
 @dataclass(frozen=True)
-class _Task:
+class _SomeRuns:
     design: int
-    rig: type[Rig]
-    first: int
-    last: int
+    backend: Backend
+    numbers: range
 
 
-def simulate(simulation: Simulation, runs: int, jobs: Jobs) -> list[Lives]:
-    """The lives of every design."""
-    designs, service = simulation.designs, simulation.service
+def simulate(
+    designs: list[Design], service: Service, times: NDArray[np.int64], share: float, runs: int, jobs: Jobs
+) -> list[Lives]:
+    """The lives of every design, scored at these `times`. By the last, `share` of the components fail."""
     needs = [design.working_bytes(service.horizon) for design in designs]
     require_memory("one run of the largest strategy", max(needs))
-    rigs, widths = zip(*(fastest_rig(design, service) for design in designs), strict=True)
+    backends, widths = zip(*(fastest_backend(design, service) for design in designs), strict=True)
     storage = [design.storage_bytes(service) for design in designs]
+    simulation = _Simulation(designs, _scorers(designs, service.scorer), service, times, share)
     tasks = [
-        _Task(place, rigs[place], first, min(first + width, runs))
+        _SomeRuns(place, backends[place], range(first, min(first + width, runs)))
         for place, width in enumerate(widths)
         for first in range(0, runs, width)
     ]
     # The longest come first, so that no core is left with one at the end.
-    tasks.sort(key=lambda task: (not designs[task.design].strategy.feedback, -needs[task.design]))
-    with jobs.start(copy.copy, simulation, {}, int(max(np.multiply(needs, widths))), copy=False) as pool:
-        results = pool.map(_follow, tasks, "Simulating lives")
+    tasks.sort(key=lambda task: (designs[task.design].strategy.repair is None, -needs[task.design]))
+    settings, worker_bytes = {"healthy": service.scorer.sample}, int(max(np.multiply(needs, widths)))
+    with jobs.start(copy.copy, simulation, settings, worker_bytes, copy=False) as pool:
+        results = pool.map(_live, tasks, "Simulating lives")
     lives = []
     for place, design in enumerate(designs):
         own = [result for task, result in zip(tasks, results, strict=True) if task.design == place]
         arrays = {name: np.concatenate([result[name] for result in own]) for name in own[0]}
-        compute = design.size * float(arrays.pop("passes").mean())
         lives.append(
             Lives(
                 strategy=design.strategy,
@@ -70,7 +79,11 @@ def simulate(simulation: Simulation, runs: int, jobs: Jobs) -> list[Lives]:
                 hardened_by=design.hardened_by,
                 scrub_every=design.scrub_every,
                 storage_bytes=storage[place],
-                compute=compute,
+                compute=design.size * float(arrays.pop("passes").mean()),
+                checkpoints=times,
+                floor=simulation.floor,
+                score_error=rows_variance(arrays.pop("deviations") - service.scorer.healthy.deviations())
+                ** 0.5,
                 **arrays,
             )
         )
@@ -85,55 +98,43 @@ def checkpoints(horizon: int, failures: float) -> NDArray[np.int64]:
     return np.minimum(times, horizon)
 
 
-def fastest_rig(design: Design, service: Service) -> tuple[type[Rig], int]:
-    """The rig for a design, and the number of runs that it takes at once."""
-    rigs: tuple[type[Rig], ...] = KernelRig, FleetRig, PlainRig
-    return next((rig, capacity) for rig in rigs if (capacity := rig.capacity(design, service)))
+def fastest_backend(design: Design, service: Service) -> tuple[Backend, int]:
+    """The backend for a design, and the number of runs that it takes at once."""
+    return next((each, capacity) for each in BACKENDS if (capacity := each.capacity(design, service)))
 
 
-def _follow(simulation: Simulation, task: _Task) -> Arrays:
-    design, times = simulation.designs[task.design], simulation.times
-    runs = Runs(design, simulation.service, range(task.first, task.last))
+@evaluating()
+def _scorers(designs: list[Design], scorer: Scorer) -> list[Scorer]:
+    """For each design, the scorer that starts from its score when new."""
+    return [
+        scorer
+        if design.is_first_network
+        else scorer.starting_from(partial(scorer.task.predict, design.cluster()))
+        for design in designs
+    ]
+
+
+@evaluating()
+def _live(simulation: _Simulation, task: _SomeRuns) -> Arrays:
+    design, service, times = simulation.designs[task.design], simulation.service, simulation.times
+    runs = Runs(design, service, task.numbers)
     with ExitStack() as cleanup:
-        rig = task.rig(runs, cleanup)
-        scores = _scores(simulation, rig, len(runs))
-    failures, floor = runs.failure_times(), simulation.service.reference - simulation.service.drop
-    ends = np.array([end_of_life(times, *run, floor) for run in zip(scores, failures, strict=True)])
+        hardware = task.backend(runs, cleanup)
+        scorer = simulation.scorers[task.design]
+        history = follow(scorer, hardware, times.tolist(), service.drop, first_run=task.numbers[0])
+    failures = runs.failure_times()
+    ends = np.array(
+        [end_of_life(times, *run, simulation.floor) for run in zip(history.scores, failures, strict=True)]
+    )
     counts = [own.searchsorted([*times, end], "right") for own, end in zip(failures, ends, strict=True)]
     failed = np.array(counts) / design.components
     # Survivors get one bound, so that the luck of how many components failed cannot rank them.
     failed[np.isinf(ends), -1] = simulation.share_at_horizon
     return {
-        "scores": scores,
+        **vars(history),
         "failed": failed[:, :-1],
         "shares": failed[:, -1],
-        "times": np.minimum(ends, simulation.service.horizon),
+        "times": np.minimum(ends, service.horizon),
         "censored": np.isinf(ends),
-        "passes": np.full(len(runs), rig.passes()),
+        "passes": np.full(len(runs), hardware.passes()),
     }
-
-
-def _scores(simulation: Simulation, rig: Rig, runs: int) -> NDArray[np.float64]:
-    scores, followed = np.full((runs, len(simulation.times)), np.nan), np.ones(runs, bool)
-    for step, time in enumerate(simulation.times.tolist()):
-        if rig.serve_until(time) or not step:
-            answers = rig.answers().reshape(runs, *simulation.scorer.shape)
-            found = simulation.scorer(answers).cpu().numpy()
-        scores[followed, step] = found[followed]
-        followed &= found >= simulation.service.reference - _FOLLOWED_DROPS * simulation.service.drop
-        if not followed.any():
-            break
-    return scores
-
-
-def end_of_life(
-    times: NDArray[np.int64], scores: NDArray[np.float64], failures: NDArray[np.float64], floor: float
-) -> float:
-    """When the score first went under `floor`, interpolated between checkpoints; infinity if it never did."""
-    under = np.flatnonzero(scores < floor - 1e-9)
-    if not len(under) or not under[0]:
-        return 0.0 if len(under) else math.inf
-    before, after = under[0] - 1, under[0]
-    crossing = float(np.interp(floor, scores[[after, before]], times[[after, before]]))
-    between = failures[slice(*np.searchsorted(failures, times[[before, after]], side="right"))]
-    return max(crossing, float(between[0])) if len(between) else crossing

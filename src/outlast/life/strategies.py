@@ -1,54 +1,89 @@
 """The designs that a lifetime compares."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from outlast.cluster.judges import JUDGES
-from outlast.errors import InputError, listing, require_choice, require_count
+from outlast.cluster.judges import Judge, as_judge
+from outlast.errors import InputError, listing, require_count
 from outlast.faults.wear import Wear
 from outlast.hardening.cyclic import LAYOUTS
+from outlast.hardening.method import Method
 from outlast.hardening.methods import METHODS
+from outlast.healing.healer import as_repair
+from outlast.healing.repair import Repair
 from outlast.training.rules import Rule
 
+MOST_MEMBERS = 1000
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, init=False)
 class Strategy:
-    """What serves the inputs. `Strategy.named("heal", anchors=512)` starts from a built-in one.
+    """A design: members under a judge, hardened before service and repaired in it.
 
-    It uses the first `members` of the given networks (None: all), or as many `copies` of the first. They are
-    hardened by the methods in `hardening`, and serve in batches of `batch_size`. `feedback`, `anchors` and
-    `rule` are the Healer's; with a `teacher` it also gets the true labels.
+    `Strategy.named("heal", anchors=512)` starts from a built-in one.
+
+    Args:
+        name: What the results call it.
+        members: How many of the given networks it uses, from the first on; by default all.
+        copies: Whether they are all copies of the first.
+        judge: "mean", "median", "weighted", or a subclass of `Judge`.
+        hardening: The methods, or their names, that each member goes through first.
+        repair: What mends the cluster as it serves, if anything.
+        teacher: Whether the repair also gets the true labels.
+        batch_size: The inputs that it serves at once.
+        feedback: "anchors" or "paper", which are short for `Anchored(anchors)` and `Consensus(rule)`.
+        anchors: How many inputs "anchors" keeps.
+        rule: The steps of "paper".
     """
 
     name: str
-    members: int | None = None
-    copies: bool = False
-    judge: str = "mean"
-    feedback: str | None = None
-    teacher: bool = False
-    anchors: int = 2048
-    rule: Rule | None = None
-    batch_size: int = 64
-    hardening: tuple[Any, ...] = ()
+    members: int | None
+    copies: bool
+    judge: str | type[Judge]
+    hardening: tuple[Method | str, ...]
+    repair: Repair | None
+    teacher: bool
+    batch_size: int
 
-    def __post_init__(self) -> None:
-        require_choice("judge", self.judge, JUDGES)
-        require_count("batch_size", self.batch_size)
-        if self.members is not None:
-            require_count("members", self.members)
-        if self.feedback is not None:
-            require_choice("feedback", self.feedback, ("anchors", "paper"))
-        elif self.teacher or self.rule is not None:
+    def __init__(
+        self,
+        name: str,
+        members: int | None = None,
+        copies: bool = False,
+        judge: str | type[Judge] = "mean",
+        *,
+        hardening: Sequence[Method | str] = (),
+        repair: Repair | None = None,
+        teacher: bool = False,
+        batch_size: int = 64,
+        feedback: str | None = None,
+        anchors: int | None = None,
+        rule: Rule | None = None,
+    ) -> None:
+        as_judge(judge)
+        require_count("batch_size", batch_size)
+        if members is not None:
+            require_count("members", members, high=MOST_MEMBERS)
+        if repair is None and feedback is None and (teacher or rule is not None or anchors is not None):
             raise InputError(
-                f"The strategy {self.name!r} has no feedback, so a teacher or rule would do nothing."
+                f"The strategy {name!r} has no feedback, so a teacher, anchors or a rule do nothing."
             )
+        vars(self).update(name=name, members=members, copies=copies, judge=judge, hardening=tuple(hardening))
+        vars(self).update(
+            repair=as_repair(repair, feedback, anchors, rule), teacher=teacher, batch_size=batch_size
+        )
 
     @staticmethod
     def named(spec: str, /, **changes: Any) -> Strategy:
-        """Read a name such as "tmr", "heal-3" (three members) or "secded+scrub+vote" (hardened first)."""
+        """Read a name such as "tmr", "heal-3" (three members) or "secded+scrub+vote" (hardened first).
+
+        Args:
+            spec: The name.
+            changes: Arguments of `Strategy`, in the place of that one's.
+        """
         parts = [part.strip().lower() for part in spec.split("+")]
         hardening = tuple(part for part in parts if part in (*METHODS, SUITABLE_HARDENING))
         bases = [part for part in parts if part not in hardening] or ["single"]
@@ -59,23 +94,22 @@ class Strategy:
                 "of members (heal-3), and join any of these to it with +: "
                 f"{listing([SUITABLE_HARDENING, *METHODS])}."
             )
-        named: dict[str, Any] = {"name": "+".join(parts), "hardening": hardening} | (
-            {"members": int(size)} if size else {}
-        )
-        return replace(STRATEGIES[base], **(named | changes))
+        named: dict[str, Any] = STRATEGIES[base] | {"name": "+".join(parts), "hardening": hardening}
+        if size:
+            named["members"] = int(size)
+        if "repair" in changes:
+            named["feedback"] = None
+        return Strategy(**(named | changes))
 
 
 SUITABLE_HARDENING = "harden"
-STRATEGIES = {
-    strategy.name: strategy
-    for strategy in [
-        Strategy("single", members=1, copies=True),
-        Strategy("tmr", members=3, copies=True, judge="median"),
-        Strategy("vote"),
-        Strategy("paper", feedback="paper"),
-        Strategy("heal", feedback="anchors"),
-        Strategy("teacher", feedback="anchors", teacher=True),
-    ]
+STRATEGIES: dict[str, dict[str, Any]] = {
+    "single": {"members": 1, "copies": True},
+    "tmr": {"members": 3, "copies": True, "judge": "median"},
+    "vote": {},
+    "paper": {"feedback": "paper"},
+    "heal": {"feedback": "anchors"},
+    "teacher": {"feedback": "anchors", "teacher": True},
 }
 DEFAULT = ("single", "tmr", "vote", "paper", "heal-1", "heal", "teacher")
 _HARDENED = ("heal-3", "harden", "harden+tmr", "harden+heal-1", "harden+heal-3")

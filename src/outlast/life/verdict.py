@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.filesize import decimal
 
-from outlast.life.lives import Lives, Settings
-from outlast.life.strategies import STRATEGIES
+from outlast.healing.anchored import Anchored
+from outlast.life.lives import Conditions, Lives
 
 _NEAR_ENOUGH, _SAME_SCORE = 0.95, 0.005
 
@@ -46,15 +46,15 @@ def is_efficient(lives: Lives, everyone: Sequence[Lives]) -> bool:
 
 
 def ratio_text(lives: Lives, other: Lives) -> str:
-    """One life over another, marked where censoring makes it a bound."""
+    """One life over another with its interval, marked where censoring makes it a bound."""
     if lives is other:
         return "1.0"
     if (lives.outlived_horizon and other.outlived_horizon) or not other.life.value:
         return "unknown"
-    return f"{'≥ ' * lives.outlived_horizon}{'≤ ' * other.outlived_horizon}{lives.ratio_to(other).value:.1f}"
+    return f"{'≥ ' * lives.outlived_horizon}{'≤ ' * other.outlived_horizon}{lives.ratio_to(other):.1f}"
 
 
-def conclusion(strategies: Mapping[str, Lives], settings: Settings) -> str:
+def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     """Which strategy to use, what it buys, and under what wear."""
     everyone, sentences = list(strategies.values()), []
     if settings.constant >= settings.reference - settings.drop:
@@ -83,24 +83,26 @@ def conclusion(strategies: Mapping[str, Lives], settings: Settings) -> str:
     return " ".join(sentences)
 
 
-def assumptions(strategies: Mapping[str, Lives], settings: Settings, checkpoints: int) -> list[str]:
+def assumptions(strategies: Mapping[str, Lives], settings: Conditions, checkpoints: int) -> list[str]:
     """What the figures rest on."""
     unseen = "no member was trained on" if settings.trained_here else "should be new to the members too"
     found = [
         f"The wear is {settings.wear}. Every member of every strategy fails independently, at the same rate "
         "per component.",
-        f"The reference is the first network, undamaged and in evaluation mode. Its {settings.score} is "
+        f"The task is {settings.task}. The reference is the first network, undamaged and in evaluation mode. "
+        f"Its {settings.score} is "
         f"taken on {settings.test_rows:,} rows that nothing healed on or was hardened on, and that {unseen}.",
         f"The stream is {settings.stream_rows:,} other rows, repeated for {settings.horizon:,} inputs.",
         f"Life is the median of {settings.runs} runs, which share their trained members and differ in their "
         f"failures. Scores are taken at {checkpoints} checkpoints, so a dip between two of them goes unseen.",
+        "Intervals cover the failures and the choice of test rows, for these trained members.",
         "The judge, the anchors, the optimiser and the arithmetic do not fail. Working weights can be "
         "rewritten, also beyond their healthy range.",
         "Storage counts weights, buffers, anchors and the optimiser's state. Compute counts forward passes "
         "of one network for each input, and a backward pass as two; guards and decoding are left out.",
     ]
     everyone = strategies.values()
-    if sizes := [each.strategy.batch_size for each in everyone if each.strategy.feedback]:
+    if sizes := [each.strategy.batch_size for each in everyone if each.strategy.repair]:
         found.append(f"Feedback has at most {settings.horizon // min(sizes):,} steps in which to learn.")
     if settings.hours:
         found.append(
@@ -117,30 +119,30 @@ def assumptions(strategies: Mapping[str, Lives], settings: Settings, checkpoints
     return found
 
 
-def _in_service(lives: Lives, settings: Settings) -> Iterator[str]:
+def _in_service(lives: Lives, settings: Conditions) -> Iterator[str]:
     """What the design is made of, and what the serving loop owes it."""
     strategy = lives.strategy
     if strategy.hardening:
         yield f"Its hardening is {lives.hardened_by}."
     if lives.scrub_every:
         yield f"The serving loop must call outlast.scrub(model) {_every(lives.scrub_every, settings)}."
-    if strategy.feedback:
-        names = "feedback", "anchors", "rule"
-        changed = [name for name in names if getattr(strategy, name) != getattr(STRATEGIES["heal"], name)]
-        arguments = "".join(f", {name}={getattr(strategy, name)!r}" for name in changed)
-        yield f"It must serve under outlast.Healer(model, inputs, task={settings.healed_as!r}{arguments})."
+    if strategy.repair is not None:
+        repair = "" if strategy.repair == Anchored() else f", repair={strategy.repair!r}"
+        yield f"It must serve under outlast.Healer(model, inputs, task={settings.healed_as}{repair})."
 
 
-def _every(inputs: float, settings: Settings) -> str:
+def _every(inputs: float, settings: Conditions) -> str:
     return f"every {settings.duration(inputs)} {settings.unit}"
 
 
 def _one_network_will_do(everyone: Sequence[Lives]) -> bool:
-    healers = [each for each in everyone if each.strategy.feedback == "anchors" and not each.strategy.teacher]
+    healers = [
+        each for each in everyone if isinstance(each.strategy.repair, Anchored) and not each.strategy.teacher
+    ]
     clusters = [each for each in healers if each.members > 1]
     best = max(clusters, key=lambda each: merit(each, clusters), default=None)
     # Where healing gains nothing over some design without it, it has not been put to the test.
-    if best is None or all(does_as_well(each, best) for each in everyone if not each.strategy.feedback):
+    if best is None or all(does_as_well(each, best) for each in everyone if not each.strategy.repair):
         return False
     return any(each.members == 1 and does_as_well(each, best) for each in healers)
 
@@ -151,14 +153,14 @@ def _against(lives: Lives, tmr: Lives | None) -> str:
     return f": {ratio} times the life of triple redundancy"
 
 
-def _lasts(lives: Lives, settings: Settings) -> str:
+def _lasts(lives: Lives, settings: Conditions) -> str:
     chance = lives.survival
     survived = (
         f"{lives.survivors} of {settings.runs} runs (a chance of {chance.low:.0%} to {chance.high:.0%})"
     )
     if lives.outlived_horizon:
         return f"was still working at the end in {survived}"
-    duration = f"{settings.duration(lives.time.value)} {settings.unit}"
+    duration = f"{settings.durations(lives.time)} {settings.unit}"
     lasts = (
         f"keeps working until {_percent(lives.life.value)} of its components have failed, after {duration}"
     )

@@ -15,7 +15,7 @@ from outlast.errors import require_between, require_count
 from outlast.jobs.jobs import Arrays, Pool
 from outlast.kernel.logistic import Logistic
 from outlast.kernel.networks import Networks
-from outlast.scores import Scorer
+from outlast.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,14 @@ def perceptron(layers: Sequence[int], steepness: float) -> nn.Sequential:
 
 
 def with_kernel_compiled(settings: Settings) -> Settings:
-    """Compile before the workers are forked, so that they do not all do it."""
+    """Compile before any task starts, so that the other workers find it in the cache."""
     Networks.random(perceptron((1, 1), 1), runs=16).judged([[0]])
     return settings
 
 
 def accuracy(outputs: NDArray[np.float32], labels: NDArray[np.int64]) -> NDArray[np.float64]:
     """The percentage of rows classified rightly, for outputs [..., rows, classes]."""
-    answers = torch.from_numpy(outputs)
-    scorer = Scorer(torch.from_numpy(labels), answers.flatten(0, -3)[0])
-    return np.asarray(100 * scorer(answers).numpy())
+    return np.asarray(100 * (Classification().answers(torch.from_numpy(outputs)).numpy() == labels).mean(-1))
 
 
 def columns(rows: Sequence[Mapping[str, Any]]) -> Arrays:

@@ -1,8 +1,8 @@
 """The one call that reruns a paper."""
 
-from outlast.capacity import require_memory
 from outlast.errors import require_choice
 from outlast.jobs.jobs import Jobs
+from outlast.memory_limits import require_memory
 from outlast.papers.bench import Settings, with_kernel_compiled
 from outlast.papers.ghosh_tanaka.result import GhoshTanaka
 from outlast.papers.lincoln_skrzypek.result import LincolnSkrzypek

@@ -49,7 +49,7 @@ class Sums:
 
 def bounded_mean(samples: ArrayLike, least: float = 0, most: float = 1) -> Estimate:
     """The mean of independent samples from [least, most], with an interval that allows for rare ones."""
-    z = (np.asarray(samples, dtype=float).ravel() - least) / (most - least)
+    z = (np.asarray(samples, dtype=float).ravel() - least) / ((most - least) or 1)
     return Estimate(*(least + (most - least) * _equally_weighted(len(z), z.sum(), z @ z)).tolist())
 
 

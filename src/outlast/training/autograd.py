@@ -1,89 +1,89 @@
-"""The autograd path: any module, on any device."""
+"""The autograd path: any module, on any device. No step waits for the device."""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outlast import calling
+from outlast import batches
 from outlast.errors import InputError
 from outlast.faults.damage import damage
-from outlast.products import fast_products
-from outlast.training.course import Course, Replica, trainable
-from outlast.training.descent import Descent
-from outlast.training.layout import fastest_layout
-from outlast.training.losses import LOSSES, Loss, checked_loss
-from outlast.training.snapshot import Snapshot
+from outlast.modules import in_mode, seeded
+from outlast.training.config import Replica, TrainingConfig, diverged, learnt_nothing, trainable
+from outlast.training.losses import rule_objective
+from outlast.training.resampled import FreshFailures
 
 
-def train_by_autograd(replica: Replica, course: Course) -> None:
+def train_by_autograd(replica: Replica, config: TrainingConfig) -> None:
     """Train one module in place."""
-    model, rule = replica.model, course.rule
+    model, rule, steps = replica.model, config.rule, config.steps(replica.rows)
     if not (parameters := trainable(model)):
         raise InputError("The model has nothing to train: no parameter requires a gradient.")
+    objective = replica.objective or rule_objective(rule.loss, replica.targets)
     optimiser = rule.optimiser(parameters)
-    descent = Descent(course, [replica], optimiser)
-    optimiser.register_step_post_hook(descent.clip)  # So that it runs before those of faults and codes.
+    if rule.clip:  # As a hook, so that it runs before those of faults and codes.
+        optimiser.register_step_post_hook(partial(_clip_links, parameters, rule.clip))
+    has_failures, took_a_step = config.has_failures(replica), parameters[0].new_zeros((), dtype=torch.bool)
+    statistics = _running_statistics(model) if has_failures else []
+    fresh = config.resampled and FreshFailures(model, config.resampled, np.random.default_rng(replica.seed))
 
-    with ExitStack() as stack:
-        stack.enter_context(calling.seeded(replica.seed))
-        stack.enter_context(calling.in_mode(model, training=True))
-        stack.enter_context(torch.enable_grad())
-        objective = _Objective(replica, rule.loss)
-        fresh = course.fresh_failures(replica)
-        statistics = _running_statistics(model) if course.has_failures([replica]) else []
+    with seeded(replica.seed), in_mode(model, training=True), torch.enable_grad(), ExitStack() as stack:
         damaged = stack.enter_context(damage(model, replica.schedule)) if len(replica.schedule) else None
-        for step, rows in enumerate(rows for order in course.orders(replica) for rows in course.split(order)):
+        for step, rows in enumerate(config.batches(replica)):
             if damaged is not None:
                 damaged.advance(step)
             optimiser.zero_grad()
             with _kept_finite(statistics), fresh.strike() if fresh else nullcontext():
-                objective(rows).backward()
-            descent.prepare(step)
+                objective(
+                    model, batches.take(replica.inputs, rows), batches.take(replica.targets, rows)
+                ).backward()
+            rate = optimiser.param_groups[0]["lr"] = rule.learning_rate * (1 - rule.anneal * step / steps)
+            cap = min(rule.max_norm or math.inf, (rule.max_step or math.inf) / rate)
+            took_a_step |= _limit_gradient(parameters, cap) if has_failures or cap < math.inf else True
             optimiser.step()
-    descent.finish()
+    if has_failures and not took_a_step:
+        raise learnt_nothing()
+    if not (has_failures or (took_a_step and nn.utils.get_total_norm(parameters).isfinite())):
+        raise diverged(rule)
+
+
+def _limit_gradient(parameters: list[Tensor], cap: float) -> Tensor:
+    """Cap the gradient's length, and say whether it was finite. If not, it becomes zero."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    length = nn.utils.get_total_norm(gradients)
+    is_finite = length.isfinite()
+    share = (cap / length).clamp(max=1).where(is_finite, 0)
+    for gradient in gradients:
+        gradient.nan_to_num_(0, 0, 0).mul_(share)
+    return is_finite
+
+
+def _clip_links(parameters: list[Tensor], clip: float, *_: object) -> None:
+    for links in (each.detach() for each in parameters if each.ndim >= 2):
+        bound = torch.linalg.vector_norm(links) * (clip / math.sqrt(links.numel()))
+        links.clamp_(-bound, bound)
 
 
 def _running_statistics(model: nn.Module) -> list[Tensor]:
     """The means and variances that batch normalisation and its kin keep."""
-    return [each for name, each in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
-
-
-class _Objective:
-    """A replica's loss on some of its rows."""
-
-    def __init__(self, replica: Replica, loss: str | Loss | None) -> None:
-        self._replica, self._asked = replica, loss
-        self._loss: Loss | None = None  # Settled by the first outputs.
-        self._arrange = fastest_layout(replica.model, replica.inputs)
-        self._products = fast_products(replica.model)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        targets = self._replica.targets
-        if self._loss is not None:
-            return self._loss(self._outputs(rows), targets[rows])
-        try:
-            outputs = self._outputs(rows)
-        except RuntimeError as error:
-            raise InputError(f"The model cannot take these inputs: {error}") from error
-        asked = self._asked
-        self._loss = asked if callable(asked) else LOSSES[checked_loss(asked, targets, outputs.shape[1:])]
-        return self._loss(outputs, targets[rows])
-
-    def _outputs(self, rows: Tensor) -> Tensor:
-        # On wide rows, `index_select` is several times as fast as indexing.
-        batch = calling.each(lambda each: each.index_select(0, rows.to(each.device)), self._replica.inputs)
-        with self._products:
-            return calling.call(self._replica.model, self._arrange(batch)).contiguous()
+    return [
+        buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
+    ]
 
 
 @contextmanager
 def _kept_finite(statistics: list[Tensor]) -> Iterator[None]:
     """A running mean that has met one infinity never recovers, so such a step leaves no trace in them."""
-    before = Snapshot(statistics)
+    before = [each.clone() for each in statistics]
     yield
-    flat = [each.flatten() for each in statistics]
-    if flat and not math.isfinite(torch.cat(flat).sum(dtype=torch.float32)):
-        before.restore()
+    if statistics:
+        is_finite = torch.cat([each.flatten() for each in statistics]).isfinite().all()
+        for now, then in zip(statistics, before, strict=True):
+            torch.where(is_finite, now, then, out=now)

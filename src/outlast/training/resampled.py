@@ -13,7 +13,7 @@ from outlast.faults.damage import Damage
 from outlast.faults.records import Hits, Target
 from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
-from outlast.kernel.plan import UnsuitableError, is_affine
+from outlast.kernel.plan import is_affine
 
 # Drawing failures costs more than a step, so each draw serves this many, rotated to new places every time.
 # A uniform choice of components stays uniform when rotated: every step sees the wear's own distribution.
@@ -22,7 +22,12 @@ _STEPS_PER_DRAW = 32
 
 @dataclass(frozen=True)
 class Resampled:
-    """Each step meets its own sample of what `wear` breaks by `horizon`, and leaves none of it behind."""
+    """Each step meets its own sample of what `wear` breaks by `horizon`, and leaves none of it behind.
+
+    Args:
+        wear: What fails, and at what rate.
+        horizon: The time up to which each sample is drawn.
+    """
 
     wear: Wear
     horizon: float = 0
@@ -46,15 +51,10 @@ class FreshFailures:
         self._steps = 0
 
     @contextmanager
-    def strike(self, *, by_hooks: bool = True) -> Iterator[None]:
-        """One step's failures. Afterwards the weights are clean, and their gradients allow for the faults.
-
-        Faults other than masks on the weights work `by_hooks`, which only the model's own passes run.
-        """
+    def strike(self) -> Iterator[None]:
+        """One step's failures. Afterwards the weights are clean, and their gradients allow for the faults."""
         if self._steps % _STEPS_PER_DRAW == 0:
             self._draw()
-        if self._others and not by_hooks:
-            raise UnsuitableError("These faults need the model's own forward and backward passes.")
         self._steps += 1
         for mask in self._masks:
             mask.apply(self._rng)

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast import calling
-from outlast.calling import Inputs
+from outlast import batches
+from outlast.batches import Batch
 from outlast.campaigns.graph.recording import Recorder
 from outlast.campaigns.graph.tape import LEADING, Rows, Size, Step, Tape, Value, lineage
 from outlast.campaigns.pairs import hooked
-from outlast.campaigns.tensors import alike, memory_of
-from outlast.campaigns.twin import Twin
+from outlast.campaigns.subject import Subject
+from outlast.errors import is_out_of_memory
+from outlast.evaluation.model_copy import ModelCopy
+from outlast.evaluation.tensors import alike, memory_of
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Hits, Target
 
@@ -35,18 +37,20 @@ class Uncapturable(Exception):  # noqa: N818
         self.row_bytes = row_bytes  # The memory that a plain run takes for each row, if that is known.
 
 
-def capture(twin: Twin, inputs: Inputs, watched: Sequence[tuple[str, str]]) -> Tape:
+def capture(stand_in: ModelCopy, subject: Subject, watched: Sequence[tuple[str, str]]) -> Tape:
     """The tape of a model's answer, with taps at the `watched` (site, name) pairs."""
-    if twin.writes_itself:
+    if stand_in.writes_itself:
         raise Uncapturable("it changes its own state as it runs")
-    three = _probe(inputs)
-    two = calling.take(three, torch.tensor(_SHARED))
+    three = _probe(inputs := subject.inputs)
+    two = batches.take(three, torch.tensor(_SHARED))
     try:
-        small, large = _record(twin, two, watched), _record(twin, three, watched)
+        small, large = _record(stand_in, subject, two, watched), _record(stand_in, subject, three, watched)
     except Exception as error:  # If the model is at fault, it fails again when it is run plainly.
+        if is_out_of_memory(error):
+            raise
         raise Uncapturable(f"recording it on two or three rows failed with {error!r}") from error
     try:
-        tape = _tape(small, large, _merge(small, large, weights=set(twin.memories.values())))
+        tape = _tape(small, large, _merge(small, large, weights=set(stand_in.memories.values())))
         _check_decisions(small, inputs)
     except Uncapturable as refusal:
         made = (small.seen[value] for step in small.steps for value in step.outputs)
@@ -55,9 +59,9 @@ def capture(twin: Twin, inputs: Inputs, watched: Sequence[tuple[str, str]]) -> T
     return tape
 
 
-def _probe(inputs: Inputs) -> Inputs:
+def _probe(inputs: Batch) -> Batch:
     """Three different rows. The first has the most padding, since masks decide which path is taken."""
-    count, parts = calling.count(inputs), calling.tensors(inputs)
+    count, parts = batches.count(inputs), batches.tensors(inputs)
     masks = [p for p in parts if not p.is_floating_point() and p.min() == 0 and p.max() == 1]
     first = int(masks[0].reshape(count, -1).sum(1).argmin()) if masks else 0
     rows = (first + torch.arange(3) * max(count // 3, 1)) % count
@@ -68,15 +72,18 @@ def _probe(inputs: Inputs) -> Inputs:
             picked[1:] *= 0.5 + torch.rand(picked[1:].shape, generator=torch.Generator()).to(picked)
         return picked
 
-    return calling.each(varied, inputs)
+    probe: Batch = batches.each(varied, inputs)
+    return probe
 
 
-def _record(twin: Twin, rows: Inputs, watched: Sequence[tuple[str, str]]) -> Recorder:
-    recorder, rows = Recorder(), calling.each(torch.clone, rows)
+def _record(
+    stand_in: ModelCopy, subject: Subject, rows: Batch, watched: Sequence[tuple[str, str]]
+) -> Recorder:
+    recorder, rows = Recorder(), batches.each(torch.clone, rows)
     with ExitStack() as taps:
         for key in watched:
-            taps.enter_context(hooked(_Tap(twin.model, *key, partial(recorder.tap, key))))
-        recorder.watch(lambda: twin.answer(rows), calling.tensors(rows))
+            taps.enter_context(hooked(_Tap(stand_in.model, *key, partial(recorder.tap, key))))
+        recorder.watch(lambda: subject.outputs(stand_in, rows), batches.tensors(rows))
     return recorder
 
 
@@ -180,10 +187,10 @@ def _find_rows(value: Value, small: Tensor, large: Tensor) -> bool:
     return True
 
 
-def _check_decisions(recorder: Recorder, inputs: Inputs) -> None:
+def _check_decisions(recorder: Recorder, inputs: Batch) -> None:
     """The model may branch on its inputs, such as on a mask, if all of them together go the same way."""
-    rows = calling.count(inputs)
-    known = dict(zip(recorder.inputs, calling.tensors(inputs), strict=True))
+    rows = batches.count(inputs)
+    known = dict(zip(recorder.inputs, batches.tensors(inputs), strict=True))
     for step, outcome in recorder.decisions:
         if any(value.from_weights for value in step.inputs):
             raise Uncapturable("it branches on numbers that a fault can change")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from outlast.batches import slices
 from outlast.campaigns.graph.tape import BATCH_BYTES, Step, Tape, Value
-from outlast.campaigns.pairs import slices
 
 
 class Clean:

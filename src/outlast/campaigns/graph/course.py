@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from outlast import calling
+from outlast import batches
 from outlast.campaigns.graph.gains import gains_of
 from outlast.campaigns.graph.layers import layer_of
 from outlast.campaigns.graph.margins import head_of
@@ -22,11 +22,11 @@ class Course:
         # PyTorch fuses its attention layers unless they are watched, and the fused ones overflow differently.
         self.is_literal = not any(isinstance(part, nn.MultiheadAttention) for part in subject.model.modules())
         self.layers = {step: layer for step in tape.steps if (layer := layer_of(step))}
-        self._ranks_last_axis = subject.criterion.picks_highest and len(tape.output.shape) <= 2
+        self._ranks_last_axis = subject.task.ranks_last_axis and tape.output.shape[-1:] > (1,)
         self.head = head_of(tape, self.layers) if self._ranks_last_axis else None
         self.halts = {step.place for step in tape.steps if step.weight_bytes}
         self.sizes: list[int] = []
-        on_cpu = calling.tensors(subject.inputs)[0].is_cpu
+        on_cpu = batches.tensors(subject.inputs)[0].is_cpu
         for start, stop in pairwise(sorted({0, *self.halts, len(tape.steps)})):
             stretch = tape.steps[start:stop]
             # Reading a large weight pays only if many rows use it. An accelerator wants all that it can hold.

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outlast.answers import leads
+from outlast.batches import slices
 from outlast.campaigns.graph.channels import Channel, carry
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.course import Course
-from outlast.campaigns.graph.margins import Margins
+from outlast.campaigns.graph.margins import Margins, leads
 from outlast.campaigns.graph.tape import Step, Value
-from outlast.campaigns.pairs import slices
 from outlast.faults.words import computable
 
 # Past this size a sum may overflow, and how it does depends on the order of its terms.

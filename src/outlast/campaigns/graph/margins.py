@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from outlast.answers import leads
 from outlast.campaigns.graph.channels import Channel
 from outlast.campaigns.graph.clean import Clean
 from outlast.campaigns.graph.layers import Dense, Layer
@@ -57,3 +56,9 @@ def _keeps_scores(step: Step) -> bool:
     if step.op is aten.masked_fill.Scalar:
         return bool(step.args[1].shape[-1:] == (1,))
     return step.op in (aten.alias.default, aten.reshape.default)
+
+
+def leads(scores: Tensor) -> Tensor:
+    """How far the highest score along the last axis is ahead of the next."""
+    first, second = scores.topk(2).values.unbind(-1)
+    return first - second

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from outlast.campaigns.graph.recurrent import is_stacked, layer_by_layer
 from outlast.campaigns.graph.tape import Step, Value, aten, tap
-from outlast.campaigns.tensors import memory_of, tensors_in
-from outlast.campaigns.watching import Watcher
+from outlast.evaluation.audit import Watcher
+from outlast.evaluation.tensors import memory_of, tensors_in
 
 # These leave PyTorch, so what is done with the numbers cannot be followed.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}

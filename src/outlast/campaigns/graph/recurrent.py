@@ -12,7 +12,7 @@ from outlast.campaigns.graph.edits import Edits
 from outlast.campaigns.graph.layers import rounding_allowance
 from outlast.campaigns.graph.tape import Rows, Step, Value, aten
 from outlast.campaigns.pairs import Pairs
-from outlast.campaigns.tensors import leaves, tensors_in
+from outlast.evaluation.tensors import leaves, tensors_in
 
 # Each operator takes input, state, weights, has_biases, layers, dropout, train, bidirectional and
 # batch_first. Its cell does one time step of one layer.

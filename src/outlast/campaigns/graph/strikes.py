@@ -6,6 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
+from outlast.batches import slices
 from outlast.campaigns.graph.channels import Channel
 from outlast.campaigns.graph.edits import Edits, follow
 from outlast.campaigns.graph.flow import HUGE, Flow, Front
@@ -13,8 +14,8 @@ from outlast.campaigns.graph.gains import may_matter
 from outlast.campaigns.graph.layers import Dense, Layer
 from outlast.campaigns.graph.recurrent import RecurrentMatrix
 from outlast.campaigns.graph.tape import LEADING, Step, Tape, Value, aten
-from outlast.campaigns.pairs import Pairs, Volley, WeightFlaws, slices
-from outlast.campaigns.tensors import memory_of, moved_to
+from outlast.campaigns.pairs import Pairs, Volley, WeightFlaws
+from outlast.evaluation.tensors import memory_of, moved_to
 from outlast.faults.components import nodes_of
 from outlast.faults.records import Target
 from outlast.faults.targets import require_inside, require_width

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outlast import products
-from outlast.campaigns.tensors import leaves, tensors_in
+from outlast.errors import is_out_of_memory
+from outlast.evaluation.tensors import leaves, tensors_in
 
 aten = torch.ops.aten
 BATCH_BYTES = 2**21  # Batches of about this size stay in the processor's cache.
+
+
+class OperatorError(Exception):
+    """One of the model's own operators refused its arguments."""
 
 
 @dataclass(frozen=True)
@@ -171,11 +175,17 @@ class Step:
             args = [arg.contiguous() if _has_channels_last(arg) else arg for arg in args]
         elif self.op in _CONVOLUTIONS_2D and args[0].ndim == 4:
             args[0] = args[0].to(memory_format=torch.channels_last)
-        elif self.op in _PRODUCTS and not self.kwargs:
+        operator = self.op
+        if self.op in _PRODUCTS and not (literal or self.kwargs):
             x, weight, bias = args if self.op is aten.linear.default else (args[1], args[2].t(), args[0])
-            if x.numel() * len(weight) >= _LARGE_PRODUCT:
-                return products.linear(x, weight, bias)
-        return self.op(*args, **{name: fill(arg) for name, arg in self.kwargs.items()})
+            if x.numel() * len(weight) >= _LARGE_PRODUCT and _suits_convolution(x, weight, bias):
+                operator, args = _linear_by_convolution, [x, weight, bias]
+        try:
+            return operator(*args, **{name: fill(arg) for name, arg in self.kwargs.items()})
+        except (RuntimeError, IndexError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise OperatorError(f"{self.op}: {error}") from error
 
 
 _CONVOLUTIONS_2D = {aten.conv2d.default, aten.conv2d.padding}
@@ -219,6 +229,24 @@ class Tape:
     def row_bytes(self) -> int:
         """The memory that keeping every value takes, for each row."""
         return sum(value.row_bytes for step in self.steps if not step.is_view for value in step.outputs)
+
+
+def _suits_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    is_plain = (
+        type(weight) in (Tensor, torch.nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
+    )
+    return (
+        is_plain
+        and weight.ndim == 2
+        and weight.is_contiguous()
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
+
+
+def _linear_by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """PyTorch gives convolutions to oneDNN, but products to MKL, which leaves AMD's AVX-512 unused."""
+    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return torch.conv2d(image, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 def _has_channels_last(arg: Any) -> bool:

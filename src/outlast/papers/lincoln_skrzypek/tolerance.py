@@ -9,9 +9,9 @@ from torch import nn
 
 from outlast.jobs.jobs import Arrays, Pool
 from outlast.kernel.networks import Networks
-from outlast.life.simulation import end_of_life
 from outlast.papers.bench import Settings, accuracy, columns
 from outlast.papers.lincoln_skrzypek.trial import PASS, TAUGHT, Block, Trial, blocks
+from outlast.stats.survival import end_of_life
 
 FLOOR = 95  # Life ends when the accuracy is first under this percentage.
 HORIZON, STEP = 36_000, 500  # By then the cluster has lost nearly all of its 825 links.

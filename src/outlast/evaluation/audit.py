@@ -1,0 +1,40 @@
+"""Seeing which tensors a model's operators use."""
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from outlast.evaluation.tensors import memory_of, tensors_in
+
+
+class Watcher(TorchDispatchMode):
+    """Sees each operator that runs."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it. `evaluating` does that job.
+
+
+class Audit(Watcher):
+    """Notes the tensors that operators use, and stops short of the first write to `protected` memory."""
+
+    def __init__(self, protected: set[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.objects: set[int] = set()
+        self.memories: set[int] = set()
+        self.wrote = False
+        self._protected = protected
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        used = tensors_in([args, list(kwargs.values())])
+        self.objects.update(map(id, used))
+        self.memories.update(map(memory_of, used))
+        if op._schema.is_mutable:
+            formal = op._schema.arguments
+            given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+            written = tensors_in([given.get(argument.name) for argument in formal if argument.is_write])
+            if not self._protected.isdisjoint(map(memory_of, written)):
+                self.wrote = True
+                raise PermissionError("The tensor is borrowed.")
+        return op(*args, **kwargs)

@@ -1,0 +1,193 @@
+"""A task's score on fixed rows, for any state of a model."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from outlast import batches
+from outlast.batches import Batch
+from outlast.errors import InputError, is_out_of_memory
+from outlast.heads import finite_rows
+from outlast.memory_limits import require_memory
+from outlast.stats.estimate import Estimate, mean_of
+from outlast.stats.rates import Floats, share_of
+from outlast.tasks.task import DISAGREEMENT, DROP, Task
+
+type Predict = Callable[[Batch], Any]  # From inputs to what the task reads.
+
+Z = 1.959964  # Standard errors to either end of a 95% interval.
+_RESAMPLES = 20
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A score and, under the task's own, each row's `errors`.
+
+    The squares of its `deviations()` sum to the variance that it owes to the choice of rows. Those of two
+    measurements on the same rows can be subtracted, which pairs them.
+    """
+
+    score: float
+    deviations: Callable[[], Floats]
+    errors: Floats | None = None
+
+
+class Scorer:
+    """Scores against the `labels`, or else by agreement with the model that `predict` runs, which is healthy.
+
+    Its `task` has weighed the classes or outputs for these rows. `constant` is the score of an answer that
+    ignores the input, and `worst` that of no usable answer. Runs start from the `initial` measurement.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        predict: Predict,
+        inputs: Batch,
+        labels: Batch | None,
+        drop: float = DROP,
+        *,
+        may_be_damaged: bool = False,
+    ) -> None:
+        self.inputs, self.rows = inputs, batches.count(inputs)
+        self._batch_size = batches.batch_size(inputs)
+        first = next(healthy := self._healthy(predict, may_be_damaged))
+        self.sample = batches.take(first[1], slice(2))  # It tells one model from another.
+        if task.has_metric:
+            row_bytes = sum(each[:1].nbytes for each in batches.tensors(self.sample))
+            require_memory(f"the model's outputs on {self.rows:,} rows", 4 * row_bytes * self.rows)
+        kept, targets = [], []
+        for batch, outputs in chain([first], healthy):
+            kept.append(outputs if task.has_metric else task.answers(outputs))
+            if labels is None:
+                targets.append(task.targets(batch, outputs, None))
+        whole = batches.concatenate(kept)
+        self.targets = batches.concatenate(targets) if targets else task.targets(inputs, self.sample, labels)
+        answers = task.answers(whole) if task.has_metric else whole
+        self.task = task.fitted(self.targets, answers, DISAGREEMENT if labels is None else drop)
+        self.name = self.task.score_name(labelled=labels is not None)
+
+        if task.has_metric:
+            self.constant = self._chance(whole)
+            self.worst = min(self.constant, 0.0)
+            self.healthy = self._kept(self._by_metric(whole))
+            if not (
+                may_be_damaged or math.isfinite(self._metric(whole, self.targets, math.nan, strictly=True))
+            ):
+                raise InputError(f"The metric {self.name} is not a finite number for the healthy model.")
+        else:
+            self.stakes = _array(self.task.stakes(self.targets))
+            if not self.stakes.sum() > 0:
+                raise InputError("The targets are all missing or all the same, so there is nothing to score.")
+            self.constant, self.worst = self.task.constant_score(self.targets), self.task.worst
+            self.healthy = self._kept(self.measurement(_array(self.task.errors(answers, self.targets))))
+        self.initial = self.healthy
+
+    def starting_from(self, predict: Predict) -> Self:
+        """The scorer for runs of another model, such as a hardened one, against the same targets."""
+        scorer = copy.copy(self)
+        scorer.initial = self._kept(self.measure(predict))
+        return scorer
+
+    def measure(self, predict: Predict) -> Measurement:
+        """The score on all rows."""
+        parts = batches.slices(self.rows, self._batch_size)
+        if self.task.has_metric:
+            outputs = batches.concatenate([predict(batches.take(self.inputs, rows)) for rows in parts])
+            return self._by_metric(outputs)
+        return self.measurement(np.concatenate([self._errors(predict, rows) for rows in parts]))
+
+    def errors(self, predict: Predict, rows: NDArray[np.int64]) -> Floats:
+        """What each of some rows gets wrong."""
+        parts = (torch.from_numpy(rows[part]) for part in batches.slices(len(rows), self._batch_size))
+        return np.concatenate([self._errors(predict, part) for part in parts])
+
+    def measurement(self, errors: Floats) -> Measurement:
+        """The score that all rows' errors make."""
+        if not (score := 1 - float(errors.mean())) > self.worst:
+            return Measurement(self.worst, lambda: np.zeros(self.rows), errors)
+        # The score is one less a ratio of two sums over the rows, so these are the delta method's terms.
+        return Measurement(score, lambda: ((1 - score) * self.stakes - errors) / self.rows, errors)
+
+    def estimate(self, scores: Floats, variance: float) -> Estimate:
+        """The mean of some runs' scores. Its interval covers their spread, and the rows' `variance`."""
+        runs = mean_of(scores)
+        variance += ((runs.high - runs.value) / Z) ** 2 if len(scores) > 1 else 0
+        value, margin = runs.value, Z * math.sqrt(variance)
+        if self.task.has_metric:
+            return Estimate(value, value - margin, value + margin)
+        if self.worst < 0:
+            return Estimate(value, max(value - margin, self.worst), min(value + margin, 1))
+        # As if from the number of independent rows that would give this variance.
+        is_sure = not (0 < value < 1 and variance > 0)
+        rows = self.rows**2 / (self.stakes @ self.stakes) if is_sure else value * (1 - value) / variance
+        return share_of(value, float(rows))
+
+    def _healthy(self, predict: Predict, may_be_damaged: bool) -> Iterator[tuple[Batch, Any]]:
+        for batch in batches.split(self.inputs):
+            outputs = predict(batch)
+            if not (may_be_damaged or finite_rows(outputs).all()):
+                raise InputError("The healthy model gives NaN or infinity, so no fault can be blamed.")
+            yield batch, outputs
+
+    def _errors(self, predict: Predict, rows: Any) -> Floats:
+        answers = self.task.answers(predict(batches.take(self.inputs, rows)))
+        return _array(self.task.errors(answers, batches.take(self.targets, rows)))
+
+    def _chance(self, outputs: Any) -> float:
+        """The metric's score when each row gets another's output."""
+        others = batches.take(outputs, torch.from_numpy(np.random.default_rng(0).permutation(self.rows)))
+        chance = self._metric(others, self.targets, worst=math.nan, strictly=True)
+        return -math.inf if math.isnan(chance) else chance
+
+    def _by_metric(self, outputs: Any) -> Measurement:
+        score = self._metric(outputs, self.targets, self.worst)
+
+        def by_bootstrap() -> Floats:
+            picks = torch.from_numpy(
+                np.random.default_rng(0).integers(self.rows, size=(_RESAMPLES, self.rows))
+            )
+            # A resample that the metric cannot score, as one with a single class, adds no variance.
+            scores = [
+                self._metric(batches.take(outputs, k), batches.take(self.targets, k), math.nan) for k in picks
+            ]
+            return np.nan_to_num(np.subtract(scores, score), posinf=0, neginf=0) / math.sqrt(_RESAMPLES)
+
+        return Measurement(score, by_bootstrap)
+
+    @staticmethod
+    def _kept(measured: Measurement) -> Measurement:
+        """The same, holding its deviations and none of the outputs."""
+        return replace(measured, deviations=measured.deviations().copy)
+
+    def _metric(self, outputs: Any, targets: Any, worst: float, strictly: bool = False) -> float:
+        """Rows that are not finite are kept from the metric, and count as the `worst`."""
+        if not (finite := finite_rows(outputs)).all():
+            rows, share = finite.nonzero()[:, 0], float(finite.float().mean())
+            usable = batches.take(outputs, rows), batches.take(targets, rows)
+            return share * self._metric(*usable, worst=worst) + (1 - share) * worst if share else worst
+        try:
+            score = self.task.score(outputs, targets)
+        except Exception as error:  # The user's own code, which may raise anything.
+            if strictly and not (isinstance(error, InputError) or is_out_of_memory(error)):
+                raise InputError(f"The metric {self.name} fails on these outputs: {error!r}") from error
+            if strictly or not isinstance(error, ValueError):
+                raise
+            return worst  # As scikit-learn's metrics raise when they overflow.
+        return score if math.isfinite(score) else worst
+
+
+def rows_variance(deviations: Floats) -> float:
+    """What the mean of some runs' scores owes to the choice of rows, given `[runs, deviations]`."""
+    return float(np.square(deviations.mean(0)).sum())
+
+
+def _array(values: torch.Tensor) -> Floats:
+    return values.detach().cpu().numpy().astype(np.float64)

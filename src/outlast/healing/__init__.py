@@ -1,0 +1,1 @@
+"""Repairs that keep a model working while it serves."""

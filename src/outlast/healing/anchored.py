@@ -1,0 +1,170 @@
+"""The default repair: the judge's answer is trained back to the anchors, so members make up for each other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outlast import batches
+from outlast.batches import Batch
+from outlast.errors import InputError, require_count
+from outlast.faults.words import peak, within
+from outlast.heads import finite_rows, heads_of, map_heads
+from outlast.healing.anchors import Anchors
+from outlast.healing.polyak import WILD, Polyak
+from outlast.healing.repair import Repair, differentiating, learning_weights
+from outlast.tasks.task import DISAGREEMENT
+
+ROUND = 64  # A round comes once in this many inputs, and replays as many anchors.
+# Shares of the divergence of an answer that ignores the input: the least that is worth a step, and the most
+# that a step aims to remove. Aiming higher can throw a badly damaged deep network into saturation.
+_TOLERANCE, _AMBITION = 1e-3, 0.3
+_LONGEST_REST = 32  # Rounds between checks while nothing is wrong.
+_SET_ASIDE = 8  # One anchor in this many is never learnt from, and so can tell the cluster's health.
+_TEACHER_WEIGHT = 0.25
+
+
+@dataclass(unsafe_hash=True)
+class Anchored(Repair):
+    """Replays inputs that were kept with their healthy outputs, and learns in every round while those moved.
+
+    Args:
+        anchors: The most inputs to keep.
+    """
+
+    anchors: int = 2048
+
+    keeps_runs_apart = True
+
+    def __post_init__(self) -> None:
+        require_count("anchors", self.anchors)
+
+    def start(self, inputs: Batch, seed: int) -> None:
+        runs, weights = self.cluster.runs, learning_weights(self.cluster)
+        self._limits: dict[str, float] = {}
+        self._require_one_function(batches.take(inputs, slice(16)))
+        self.state = {
+            "anchors": vars(Anchors.record(self.outputs, inputs, self.anchors, seed)),
+            "limits": self._usual_limits(batches.take(inputs, batches.spread(batches.count(inputs), 256))),
+            "optimiser": Polyak.fresh_state(self.cluster, weights, runs),
+            "clock": {"rounds": 0, "inputs": 0, "rest": (0,) * runs, "due": (0,) * runs},
+        }
+        self.resume()
+
+    def resume(self) -> None:
+        self.kept, self._clock = Anchors(**self.state["anchors"]), self.state["clock"]
+        self.witnesses = max(len(self.kept) // _SET_ASIDE, 2)
+        self.learnt, self._limits = self.kept.after(self.witnesses), self.state["limits"]
+        # Inputs count only for their padding, which no rounding touches.
+        targets = self.task.without_metric().targets(self.kept.codes, self.kept.answers, None)
+        self.fitted = self.task.without_metric().fitted(targets, targets, DISAGREEMENT)
+        self.spread = self.fitted.spread(self.kept.answers)
+        self._weights = learning_weights(self.cluster)
+        self._optimiser = Polyak(self._weights, self.state["optimiser"])
+
+    def outputs(self, inputs: Batch) -> Any:
+        """What the task reads of the cluster's answer to any number of inputs."""
+
+        def of_first_run(batch: Batch) -> Any:
+            tiled = self._for_each_run(batch)
+            return batches.take(self.task.read(self.answer(tiled), tiled), slice(batches.count(batch)))
+
+        return batches.concatenate(list(map(of_first_run, batches.split(inputs))))
+
+    def member_outputs(self, inputs: Batch) -> Any:
+        """Outputs far beyond the healthy range lead to mending, and are then left out if they can be."""
+        outputs = super().member_outputs(inputs)
+        heads = heads_of(outputs) if self._limits else {}
+        if all(within(heads[name], limit) for name, limit in self._limits.items()):
+            return outputs
+        if self._optimiser.mend():
+            self._clock["due"] = (0,) * self.cluster.runs
+            outputs = super().member_outputs(inputs)
+        return map_heads(lambda name, head: _tamed(head, self._limits.get(name)), outputs)
+
+    def step(self, inputs: Batch, labels: Any) -> None:
+        clock = self._clock
+        clock["inputs"] += batches.count(inputs) // self.cluster.runs
+        if clock["inputs"] >= ROUND or labels is not None:
+            clock["rounds"], clock["inputs"] = clock["rounds"] + 1, 0
+            if min(clock["due"]) <= clock["rounds"]:
+                with differentiating(self.cluster):
+                    self._heal(inputs, labels)
+
+    def _heal(self, live: Batch, labels: Any) -> None:
+        self._optimiser.mend()
+        size, runs = min(ROUND, len(self.learnt)), self.cluster.runs
+        inputs, recorded = map(
+            self._for_each_run, self.learnt.going_round(self._clock["rounds"] * size, size)
+        )
+        losses = self.fitted.divergence(self._differentiable(inputs), recorded).view(runs, -1).mean(1)
+        errors = losses.tolist()
+        if not any(active := self._check(errors, size)):
+            return
+        rows = 0
+        if labels is not None:
+            rows = batches.count(live) // runs
+            losses = losses + _TEACHER_WEIGHT * self._taught(live, labels).view(runs, -1).mean(1)
+        gradients = torch.autograd.grad(losses.sum(), self._weights, materialize_grads=True)
+        self._optimiser.learn(gradients, [min(error, _AMBITION * self.spread) for error in errors], active)
+        self._optimiser.mend()  # A step can turn a weight with a stuck exponent bit into an infinity.
+        self.work.forward += rows * sum(active) / runs
+        self.work.backward += (size + rows) * sum(active) / runs
+
+    def _check(self, errors: list[float], rows: int) -> list[bool]:
+        """Whether each run takes a step. Where its check was due, this sets the time of the next."""
+        now, rests, dues = self._clock["rounds"], list(self._clock["rest"]), list(self._clock["due"])
+        active = [
+            due <= now and error > _TOLERANCE * self.spread for due, error in zip(dues, errors, strict=True)
+        ]
+        for run in (run for run, due in enumerate(self._clock["due"]) if due <= now):
+            rests[run] = 1 if active[run] else min(max(2 * rests[run], 1), _LONGEST_REST)
+            dues[run] = now + rests[run]
+            self.work.forward += rows / self.cluster.runs
+        self._clock.update(rest=tuple(rests), due=tuple(dues))
+        return active
+
+    def _taught(self, inputs: Batch, labels: Any) -> Tensor:
+        """Each live row's loss. None counts for much more than a blind answer's, so no outlier can rule."""
+        usable = finite_rows(inputs)
+        inputs = batches.each(lambda each: each.nan_to_num(0, 0, 0), inputs)
+        outputs = self._differentiable(inputs)
+        losses = self.fitted.loss(outputs, self.fitted.targets(inputs, outputs, labels))
+        return (losses / (losses.detach() / (8 * self.spread)).clamp(min=1)).where(usable, 0)
+
+    def _differentiable(self, inputs: Batch) -> Any:
+        return self.task.read(self.cluster.verdict(self.member_outputs(inputs)), inputs)
+
+    def _for_each_run(self, batch: Batch) -> Any:
+        runs = self.cluster.runs
+        return batch if runs == 1 else batches.each(lambda each: torch.cat([each] * runs), batch)
+
+    def _usual_limits(self, inputs: Batch) -> dict[str, float]:
+        limits: dict[str, float] = {}
+        for batch in batches.split(inputs):
+            for name, head in heads_of(self.answer(self._for_each_run(batch))).items():
+                if isinstance(head, Tensor) and head.is_floating_point():
+                    limits[name] = max(limits.get(name, 0), WILD * peak(head))
+        return limits
+
+    def _require_one_function(self, inputs: Batch) -> None:
+        """The fused path of a padded encoder takes no gradients, so healing would train another function."""
+        if not any(isinstance(module, nn.TransformerEncoder) for module in self.cluster.modules()):
+            return
+        with differentiating(self.cluster):
+            trained = self._differentiable(inputs)
+        for ours, served in zip(*map(batches.tensors, (trained, self.outputs(inputs))), strict=True):
+            if (ours - served).abs().max() > 0.05 * served.abs().max():
+                raise InputError(
+                    "The model answers differently when gradients are on, so it cannot heal. Leave padded "
+                    "positions out of its answer, or build nn.TransformerEncoder with enable_nested_tensor=False."
+                )
+
+
+def _tamed(outputs: Any, limit: float | None) -> Any:
+    if limit is None:
+        return outputs
+    sizes = outputs.detach().abs()
+    tame = (sizes.amax(-1, keepdim=True) if outputs.ndim > 2 else sizes) <= limit
+    return torch.where(tame | ~tame.any(0), outputs, torch.nan)

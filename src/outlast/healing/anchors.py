@@ -1,0 +1,93 @@
+"""Inputs kept with the outputs that the cluster gave for them while it was healthy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outlast import batches
+from outlast.batches import Batch
+from outlast.errors import InputError
+from outlast.heads import finite_rows
+
+FEWEST = 8
+MOST_BYTES = 256 * 2**20
+_LEVELS = 255
+# Inputs are kept exactly if rounding them to bytes would move the outputs by more of their spread.
+_HARMLESS_ROUNDING, _SAMPLE = 0.05, slice(32)
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """Inputs as `low + step * codes`, a byte for each number, or as `codes` alone where `step` is empty."""
+
+    codes: Batch
+    low: Batch
+    step: Batch
+    answers: Any
+
+    @classmethod
+    def record(cls, predict: Callable[[Batch], Any], inputs: Batch, most: int, seed: int) -> Anchors:
+        """Keep up to `most` of the inputs: the first in `order`."""
+        first, rows = batches.take(inputs, slice(1)), batches.count(inputs)
+        row_bytes = sum(each.nbytes for part in (first, predict(first)) for each in batches.tensors(part))
+        if (size := min(most, rows, MOST_BYTES // row_bytes)) < FEWEST:
+            raise InputError(
+                f"Healing needs at least {FEWEST} anchors, and a few thousand do best. There are {rows} "
+                f"inputs, {most} were asked for, and {MOST_BYTES // row_bytes} fit in 256 MiB."
+            )
+        chosen = batches.take(inputs, cls.order(rows, seed)[:size])
+        low = batches.each(lambda x: x.amin(0) if x.is_floating_point() else x.new_empty(0), chosen)
+        step = batches.each(lambda x, low: (x.amax(0) - low) / _LEVELS if low.numel() else low, chosen, low)
+        codes = batches.each(_encode, chosen, low, step)
+        # The outputs are taken from the rounded inputs, so rounding adds no error to what is learnt.
+        anchors = cls(codes, low, step, predict(batches.each(_decode, codes, low, step)))
+        rounded, exact = batches.take(anchors.answers, _SAMPLE), predict(batches.take(chosen, _SAMPLE))
+        if not all(map(_is_near, batches.tensors(rounded), batches.tensors(exact), strict=True)):
+            nothing = batches.each(lambda x: x.new_empty(0), chosen)
+            anchors = cls(chosen, nothing, nothing, predict(chosen))
+        if not finite_rows(anchors.answers).all():
+            raise InputError("The model gives NaN or infinity already. Commission it while it is healthy.")
+        return anchors
+
+    @staticmethod
+    def order(rows: int, seed: int) -> Tensor:
+        """The inputs that become anchors first."""
+        return torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
+
+    def after(self, rows: int) -> Anchors:
+        """All but the first few, in the same memory."""
+        rest = slice(rows, None)
+        return replace(self, codes=batches.take(self.codes, rest), answers=batches.take(self.answers, rest))
+
+    def __len__(self) -> int:
+        return batches.count(self.answers)
+
+    def __getitem__(self, rows: Tensor | slice) -> tuple[Batch, Any]:
+        inputs = batches.each(_decode, batches.take(self.codes, rows), self.low, self.step)
+        return inputs, batches.take(self.answers, rows)
+
+    def going_round(self, start: int, count: int) -> tuple[Batch, Any]:
+        """`count` anchors from `start` on, where the first follows the last."""
+        start %= len(self)
+        stop = start + count
+        return self[slice(start, stop) if stop <= len(self) else torch.arange(start, stop) % len(self)]
+
+
+def _is_near(rounded: Tensor, exact: Tensor) -> bool:
+    def typical_size(rows: Tensor) -> Tensor:
+        return rows.reshape(len(rows), -1).abs().mean(1).median()
+
+    return bool(typical_size(rounded - exact) <= _HARMLESS_ROUNDING * typical_size(exact - exact.roll(1, 0)))
+
+
+def _encode(values: Tensor, low: Tensor, step: Tensor) -> Tensor:
+    if not step.numel():
+        return values
+    return ((values - low) / step).nan_to_num(0).round().clamp(0, _LEVELS).to(torch.uint8)
+
+
+def _decode(codes: Tensor, low: Tensor, step: Tensor) -> Tensor:
+    return torch.addcmul(low, codes.to(step.dtype), step) if step.numel() else codes.clone()

@@ -1,0 +1,75 @@
+"""How much a cluster has lost since it was commissioned."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from outlast import batches
+from outlast.evaluation.scorer import Scorer, Z
+from outlast.healing.anchored import Anchored
+from outlast.healing.coverage import Recent, uncovered_share
+from outlast.stats.estimate import Estimate, mean_of
+from outlast.stats.rates import bounded_mean
+from outlast.tasks.task import DROP
+
+_VISIBLE_CHANGE = 0.05  # Of the divergence of an answer that ignores the input.
+
+
+@dataclass(frozen=True)
+class Health:
+    """How much of its `metric` a cluster has `lost`, and whether to act on that.
+
+    `uncovered` is the share of the inputs lately served that are unlike the anchors. Nothing can be told of
+    those, so the interval allows for losing them all.
+    """
+
+    lost: Estimate
+    warning: bool
+    metric: str
+    uncovered: float = 0.0
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether the anchors speak for the inputs that are being served."""
+        return not self.uncovered
+
+
+def health_of(repair: Anchored, labels: Any, served: Recent, drop: float) -> Health:
+    """From today's outputs for the anchors that are never learnt from, and their `labels` if they have any."""
+    task, (inputs, recorded) = repair.fitted, repair.kept[: repair.witnesses]
+    outputs = repair.outputs(inputs)
+    if repair.task.has_metric or labels is not None:
+        scored = repair.task if repair.task.has_metric else task
+        metric, likely = _lost_by_score(scored, inputs, labels, recorded, outputs)
+        lost = likely
+    else:
+        targets = task.targets(inputs, recorded, None)
+        rows = task.regret(outputs, recorded, targets).clamp(max=1e6).cpu().numpy()
+        metric, likely = task.score_name(labelled=True), mean_of(rows)
+        most = max(float(task.stakes(targets).max()), float(rows.max()), 1)
+        lost = likely if task.worst else bounded_mean(rows, most=most)
+    # A few anchors can all keep their class by luck. That is no comfort once their outputs have moved.
+    has_moved = not task.divergence(outputs, recorded).mean() <= _VISIBLE_CHANGE * repair.spread
+    uncovered = uncovered_share(served, inputs, repair.learnt[:][0])
+    warning = likely.high > drop / 2 or (has_moved and lost.high > drop) or uncovered > 0
+    return Health(
+        Estimate(lost.value, min(max(lost.low, 0), lost.value), lost.high + uncovered),
+        warning,
+        metric,
+        uncovered,
+    )
+
+
+def _lost_by_score(task: Any, inputs: Any, labels: Any, recorded: Any, outputs: Any) -> tuple[str, Estimate]:
+    def replaying(whole: Any) -> Any:
+        parts = (
+            batches.take(whole, rows)
+            for rows in batches.slices(batches.count(inputs), batches.batch_size(inputs))
+        )
+        return lambda _: next(parts)
+
+    scorer = Scorer(task, replaying(recorded), inputs, labels, DROP)
+    then, now = scorer.healthy, scorer.measure(replaying(outputs))
+    lost, margin = then.score - now.score, Z * float(np.linalg.norm(then.deviations() - now.deviations()))
+    return scorer.name, Estimate(lost, lost - margin, lost + margin)

@@ -1,0 +1,1 @@
+"""What a model's outputs mean: how to get them, score them, compare them and train on them."""
