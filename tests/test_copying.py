@@ -1,4 +1,3 @@
-import pickle
 import queue
 import threading
 
@@ -8,7 +7,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import outlast
-from outlast.copying import copied, pickled
+from outlast.copying import copied
+from outlast.jobs.shipping import pack, unpack
 
 
 def wrapped(model):
@@ -62,7 +62,7 @@ def test_a_model_that_cannot_be_copied_is_refused():
         copied(model)
 
 
-@pytest.mark.parametrize("copy", [copied, lambda model: pickle.loads(pickled(model))])
+@pytest.mark.parametrize("copy", [copied, lambda model: unpack(pack(model))])
 @pytest.mark.parametrize("alter", [wrapped, lambda model: None])
 def test_a_copy_has_locks_of_its_own(copy, alter):
     model, x = nn.Linear(2, 2), torch.randn(3, 2)

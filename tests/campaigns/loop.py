@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 import outlast
-from outlast import batches, calling
+from outlast import batches
 from outlast.campaigns.activations import activations
 from outlast.campaigns.population import Population
-from outlast.campaigns.subject import Subject
-from outlast.modules import in_mode
+from outlast.campaigns.workload import Workload
+from outlast.modules import forward, in_mode
 
 SERIAL = outlast.Jobs(workers=1)
 
@@ -18,7 +18,8 @@ def faulty_outputs(model, x, schedule):
 
     def outputs():
         with in_mode(model, training=False), torch.no_grad():
-            return calling.call(model, batches.each(torch.clone, x))
+            output = forward(model, batches.each(torch.clone, x))
+        return output if isinstance(output, torch.Tensor) else next(iter(output.values()))
 
     healthy, faulty = outputs(), []
     for place in range(len(schedule)):
@@ -52,7 +53,7 @@ def assert_as_in_the_loop(model, x, schedule, route="graph", tie=1e-5, **options
 def some_faults(model, x, fault, on="parameters", count=40, seed=0, match=()):
     """Faults spread evenly over tensors, so that the small ones are struck too."""
     if on == "activations":
-        groups, _ = activations(Subject.checked(model, x, None, "class", None))
+        groups, _ = activations(Workload.checked(model, x, None, outlast.Classification()))
     else:
         groups = outlast.Wear(fault, on, match=match).groups(model)
     population, rng = Population(outlast.Wear(fault), groups), np.random.default_rng(seed)

@@ -87,7 +87,8 @@ def test_the_labels_of_padded_positions_do_not_count(filler):
 def test_padded_positions_are_not_predictions():
     model, ids = Tagger.from_pretrained(torch.eye(3), freeze=False), torch.tensor([[1, 2], [1, 0]] * 9)
     faults = outlast.Schedule.from_map({"weight": torch.eye(3).flip(1)}, outlast.Stuck(5))
-    changed = outlast.replay(model, {"input_ids": ids, "attention_mask": (ids != 0).long()}, faults).changed
+    x = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    changed = outlast.replay(model, x, faults, task="classification").changed
     assert changed[:, :2].tolist() == [[False, False], [False, False], [True, False]]
 
 
@@ -101,10 +102,11 @@ def test_padding_is_left_out_of_one_number_to_a_position():
     ids = torch.tensor([[1, 2], [1, 0]] * 9)
     x = {"input_ids": ids, "attention_mask": (ids != 0).long()}
     faults = outlast.Schedule.from_map({"weight": [1, 0, 1]}, outlast.Stuck(5))
-    changed = outlast.replay(model, x, faults, prediction="logit").changed
-    assert changed[:, :2].tolist() == [[False, False], [True, False]]
-    with pytest.raises(outlast.InputError, match=r"\[rows, positions, 1\]"):
-        outlast.replay(model, x, faults, tolerance=0.1)
+    for options in ({"prediction": "logit"}, {"tolerance": 0.1}):
+        with pytest.raises(outlast.InputError, match=r"\[rows, positions, 1\]"):
+            outlast.replay(model, x, faults, **options)
+        changed = outlast.replay(Tagger.from_pretrained(model.weight), x, faults, **options).changed
+        assert changed[:, :2].tolist() == [[False, False], [True, False]]
 
 
 def test_the_targets_of_padded_positions_do_not_count():

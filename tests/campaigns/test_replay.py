@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
 from outlast.campaigns.graph import route
+from outlast.campaigns.graph.trace import OperatorError
 
 HARMFUL = outlast.BitFlip([22, 24, 25, 30, 31])
 
@@ -47,7 +48,9 @@ class Around(nn.Module):
         (lambda h, x: h.relu() if len(h) == 2 else h, "batch size"),
         (lambda h, x: h + h[h > 0].numel() * 0, "calls index"),
         (lambda h, x: h.relu() if len(h) > 8 else h, "size or order of the batch"),
-        (lambda h, x: torch.cat([part.tanh() for part in h.split(4)]), "size or order of the batch"),
+        (lambda h, x: torch.cat([part.tanh() for part in h.split(4)]), "parts of a fixed size"),
+        (lambda h, x: torch.cat([part.tanh() for part in h.split(40)]), "parts of a fixed size"),
+        (lambda h, x: torch.cat([h[k : k + 40] for k in range(0, len(h), 40)]), "parts of a fixed size"),
     ],
 )
 def test_a_model_that_cannot_be_captured_takes_the_plain_route_and_says_why(function, reason):
@@ -183,18 +186,18 @@ def test_a_fault_that_silences_the_only_active_unit_leaves_no_rounding_error_beh
 def test_many_classes_are_screened_without_losing_a_change():
     model, x = mlp(outputs=100), 3 * torch.randn(9, 5, 6)
     faults = some_faults(model, x, outlast.BitFlip(range(16, 32)), count=300)
-    assert 0.05 < assert_as_in_the_loop(model, x, faults).changed.mean() < 0.5
+    assert 0.05 < assert_as_in_the_loop(model, x, faults, task="classification").changed.mean() < 0.5
 
 
 def test_blocks_of_rows_stay_within_the_memory_budget_and_change_nothing(monkeypatch):
     model, x, held = mlp(), torch.randn(500, 6), []
 
-    class Measured(route.Clean):
+    class Measured(route.GoldenRun):
         def __init__(self, *args):
             super().__init__(*args)
             held.append(sum(tensor.nbytes for tensor in self._known.values()))
 
-    monkeypatch.setattr(route, "Clean", Measured)
+    monkeypatch.setattr(route, "GoldenRun", Measured)
     assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL), memory=20_000)
     assert len(held) > 5
     assert max(held) < 10_000
@@ -298,6 +301,35 @@ def test_an_empty_schedule_has_no_outcomes():
 def test_bad_input_is_named(outputs, faults, options, message):
     with pytest.raises(outlast.InputError, match=message):
         outlast.replay(mlp(outputs), torch.randn(20, 6), faults, **options)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(RuntimeError("a bug"), "a bug"), (OperatorError("a bug"), "graph route, and not in the model")],
+)
+def test_an_error_of_the_engine_is_raised_and_not_covered_by_the_plain_route(error, message, monkeypatch):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(route.Propagator, "flush", fail)
+    model, x = mlp(), torch.randn(20, 6)
+    with pytest.raises(RuntimeError, match=message):
+        outlast.replay(model, x, some_faults(model, x, HARMFUL), jobs=SERIAL)
+
+
+def test_running_out_of_memory_is_no_corruption_and_leaves_no_result_to_resume_from(tmp_path):
+    class Hungry(nn.Linear):
+        def forward(self, x):
+            if self.weight[0, 0] == 0 and (tmp_path / "memory is short").exists():
+                torch.empty(2**60, dtype=torch.uint8)
+            return super().forward(x)
+
+    model, x, jobs = Hungry(6, 4), torch.zeros(20, 6), outlast.Jobs(1, folder=tmp_path / "tasks")
+    (tmp_path / "memory is short").touch()
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        outlast.replay(model, x, listed("weight", [0], "dead"), jobs=jobs)
+    (tmp_path / "memory is short").unlink()
+    assert not outlast.replay(model, x, listed("weight", [0], "dead"), jobs=jobs).changed.any()
 
 
 def test_a_model_that_is_already_broken_is_refused():

@@ -79,10 +79,20 @@ def test_bad_input_is_named(options, message):
 def test_one_hot_labels_score_as_their_classes_do(dtype):
     model, x, labels = lookup()
     plain, one_hot = (
-        outlast.sweep(model, x, "dead", rates=[0.5], labels=each, runs=4, jobs=SERIAL)
+        outlast.sweep(model, x, "dead", rates=[0.5], labels=each, task="classification", runs=4, jobs=SERIAL)
         for each in (labels, nn.functional.one_hot(labels).to(dtype))
     )
     np.testing.assert_allclose(one_hot.scores, plain.scores)
+    with pytest.raises(outlast.InputError, match=r"Classification\(\), MultiLabel\(\)"):
+        outlast.sweep(model, x, labels=nn.functional.one_hot(labels).to(dtype))
+
+
+def test_a_model_that_only_names_the_common_class_has_failed():
+    model, x = nn.Linear(1, 2), (torch.arange(200.0)[:, None] % 20 == 0).float()
+    model.weight.data, model.bias.data = torch.tensor([[0.0], [2.0]]), torch.tensor([1.0, 0.0])
+    result = outlast.sweep(model, x, "dead", rates=[0, 1], runs=1, labels=x[:, 0].long())
+    assert result.settings["score"] == "balanced accuracy"
+    assert result.scores[0].tolist() == pytest.approx([1, 0.5])
 
 
 def test_a_16_bit_model_is_scored_against_targets_that_keep_their_digits():

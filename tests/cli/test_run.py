@@ -11,7 +11,7 @@ from report.sample import NAMES, Sample
 from typer.testing import CliRunner
 
 from outlast import FIT, Exactly, InputError, Poisson, Wear
-from outlast.cli.options import Failures, Match, Running, Subject, command
+from outlast.cli.options import Failures, Match, Running, Source, command
 from outlast.cli.run import Run
 
 app = typer.Typer()
@@ -21,10 +21,10 @@ app.callback()(lambda: None)
 @app.command()
 @command
 def sample(
-    subject: Subject, running: Running, match: Match = None, exact: bool = False, chip: Path | None = None
+    source: Source, running: Running, match: Match = None, exact: bool = False, chip: Path | None = None
 ):
     print("noise from the user's code")
-    Run(running, *subject.load(), writes=["model.bin"]).present(Sample(running.seed))
+    Run(running, *source.load(source.request()), writes=["model.bin"]).present(Sample(running.seed))
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +138,7 @@ def test_a_file_that_the_users_code_leaves_open_is_flushed_at_exit():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_data_and_model_go_to_the_gpu():
     Path("net.py").write_text("import torch\nmodel = torch.nn.Linear(4, 3)")
-    data, model = Subject("iris", model="net.py:model", device="cuda").load()
+    data, model = Source("iris", model="net.py:model", device="cuda").load()
     assert data.inputs.is_cuda
     assert data.targets.is_cuda
     assert model.weight.is_cuda

@@ -4,7 +4,6 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from outlast.calling import predict
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -54,7 +53,7 @@ def test_a_hardened_model_loads_back_with_its_tokenizer(folder):
     save(model, folder / "hard.safetensors")
     loaded = load_model(str(folder / "hard.safetensors"))
     again = load_data(folder / "lines.txt", model=loaded).inputs
-    assert torch.equal(predict(loaded, again), predict(model, inputs))
+    assert torch.equal(loaded(**again).logits, model(**inputs).logits)
 
 
 def test_code_that_comes_with_a_model_is_not_run(folder):

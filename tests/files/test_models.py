@@ -8,8 +8,8 @@ from safetensors.torch import save_model
 from torch import nn
 
 from outlast import InputError
-from outlast.copying import pickled
 from outlast.files.models import as_device, load_model
+from outlast.jobs.shipping import pack, unpack
 
 SOURCE = """
 from __future__ import annotations
@@ -69,7 +69,7 @@ def test_a_file_beside_the_model_comes_first_as_under_python(tmp_path, name):
     (tmp_path / "code" / "network.py").write_text(BESIDE.format(name=name))
     before = sys.modules.get(name)
     model = load_model("code/network.py:Scaled")
-    assert model(1) == pickle.loads(pickled(model))(1) == 7
+    assert model(1) == unpack(pack(model))(1) == 7
     assert sys.modules.get(name) is before
     assert not hasattr(importlib.import_module(name), "FACTOR")
 

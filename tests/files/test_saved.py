@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from outlast.calling import main_output
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
@@ -19,6 +18,7 @@ from outlast.files.saved import load, save
 from outlast.files.scaling import scaled
 from outlast.hardening.description import describe
 from outlast.hardening.methods import hardened
+from outlast.heads import heads_of
 from outlast.modules import seeded
 
 IRIS = load_data("iris")
@@ -81,7 +81,7 @@ def assert_same(loaded, model):
     assert len(list(loaded.parameters())) == len(list(model.parameters()))
     assert describe(loaded) == describe(model)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert torch.equal(main_output(loaded(X)), main_output(model(X)))
+    torch.testing.assert_close(heads_of(loaded(X)), heads_of(model(X)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from outlast import batches
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.workload import Workload
 from outlast.errors import InputError, listing
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.components import Group, fits
@@ -21,20 +21,20 @@ from outlast.modules import evaluating, seeded
 
 @evaluating()
 def activations(
-    subject: Subject, match: Sequence[str] = (), exclude: Sequence[str] = ()
+    workload: Workload, match: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> tuple[list[Group], list[str]]:
     """The outputs of the layers that hold weights, or of any that `match`; and the layers out of reach."""
-    names = _layers(subject.model, match, exclude)
+    names = _layers(workload.model, match, exclude)
     calls: dict[str, list[Group | None]] = defaultdict(list)
     with seeded(0):
-        stand_in = ModelCopy(subject.model, subject.inputs, subject.task.run)
+        model_copy = ModelCopy(workload.model, workload.inputs, workload.task.run)
         for rows in (2, 3):  # No axis but the batch's can have both lengths.
             with ExitStack() as hooks:
                 for name in names:
                     hook = partial(_note_output, calls, name, rows)
-                    hooks.enter_context(stand_in.model.get_submodule(name).register_forward_hook(hook))
+                    hooks.enter_context(model_copy.model.get_submodule(name).register_forward_hook(hook))
                 try:
-                    stand_in.run(batches.take(subject.inputs, torch.arange(rows) % len(subject)))
+                    model_copy.run(batches.take(workload.inputs, torch.arange(rows) % len(workload)))
                 except (RuntimeError, ValueError, IndexError) as error:
                     raise InputError(
                         f"To find activations, the model must take {rows} rows: {error}"

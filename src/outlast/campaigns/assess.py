@@ -9,9 +9,9 @@ from torch import nn
 from outlast.campaigns.activations import activations
 from outlast.campaigns.assessment import Assessment
 from outlast.campaigns.campaign import MEMORY, start
-from outlast.campaigns.inquiry import Inquiry
 from outlast.campaigns.population import Population
-from outlast.campaigns.subject import Subject, campaign_arguments
+from outlast.campaigns.sampler import Sampler
+from outlast.campaigns.workload import Workload, campaign_arguments
 from outlast.errors import InputError, require_count
 from outlast.faults.kinds import Fault
 from outlast.faults.wear import Wear
@@ -49,7 +49,7 @@ def assess(
         model: It stays as it is, and is run in evaluation mode.
         x: A tensor, a tuple or dict of tensors, or a DataLoader.
         fault: What fails, one at a time.
-        on: What it strikes: "weights" or "links", "biases", "gains", "parameters" or "nodes", or "activations".
+        on: What it strikes: "weights" or "links", "biases", "gains", "parameters", "nodes" or "activations".
         match: Patterns for the names that can be struck; by default all.
         exclude: Patterns for those that cannot.
         relative_margin: Stop when the interval is within this share of the rate. With no other goal, 0.1.
@@ -79,15 +79,15 @@ def assess(
         raise InputError("An exhaustive count takes no margin and no budget.")
     goal = Goal(margin, relative_margin if has_goal else 0.1, budget)
     inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
-    subject = Subject.checked(model, inputs, labels, settled)
-    if any_input and budget is not None and budget < len(subject):
-        raise InputError(f"With any_input each fault takes {len(subject):,} pairs: more than the budget.")
+    workload = Workload.checked(model, inputs, labels, settled)
+    if any_input and budget is not None and budget < len(workload):
+        raise InputError(f"With any_input each fault takes {len(workload):,} pairs: more than the budget.")
 
     parts = (on,) if isinstance(on, str) else tuple(on)
     is_transient = parts == ("activations",)
     wear = Wear(fault, "nodes" if is_transient else parts, match=match, exclude=exclude)
     if is_transient:
-        groups, spared = activations(subject, wear.match, wear.exclude)
+        groups, spared = activations(workload, wear.match, wear.exclude)
     else:
         groups, spared = wear.groups(model), []
     population = Population(wear, groups)
@@ -95,9 +95,9 @@ def assess(
         raise InputError(f"{wear.fault} draws values at random, so it cannot be counted. Give a margin.")
 
     sites, most = [(group.site, group.name) for group in groups], budget or math.inf
-    with start(subject, sites, faults=most, pairs=most, memory=memory, jobs=jobs) as campaign:
-        inquiry = Inquiry(campaign, population, subject, seed)
-        findings = inquiry.count() if exhaustive else inquiry.sample(goal, any_input)
+    with start(workload, sites, faults=most, pairs=most, memory=memory, jobs=jobs) as campaign:
+        sampler = Sampler(campaign, population, workload, seed)
+        findings = sampler.count() if exhaustive else sampler.sample(goal, any_input)
     settings = {
         "fault": repr(wear.fault),
         "on": parts,
@@ -105,10 +105,10 @@ def assess(
         "exclude": wear.exclude,
         **({"exhaustive": True} if exhaustive else vars(goal)),
         "any_input": findings.every_input,
-        "inputs": len(subject),
-        "labels": subject.targets is not None,
+        "inputs": len(workload),
+        "labels": workload.targets is not None,
         "task": str(settled),
-        "score": subject.task.score_name(labelled=True),
+        "score": workload.task.score_name(labelled=True),
         "unused_metric": settled.score_name(labelled=True) if settled.has_metric else None,
         "changed_if": settled.changed_if,
         "seed": seed,

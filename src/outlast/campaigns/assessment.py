@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from outlast.campaigns.inquiry import Findings
+from outlast.campaigns.sampler import Findings
 from outlast.errors import listing
 from outlast.report.result import Result
 from outlast.stats.estimate import Estimate
@@ -124,9 +124,9 @@ class Assessment(Result):
             f"{population.count:,} places among the {' and '.join(settings['on'])} of "
             f"{len(population.groups)} layers.",
             f"The rates describe these {settings['inputs']:,} inputs, each equally likely.",
-            f"The task is {settings['task']}, and the reference is the model as given, in evaluation mode, with "
-            "no fault. An input's prediction "
-            f"has changed if {settings['changed_if']}, or if its output is not finite.",
+            f"The task is {settings['task']}, and the reference is the model as given, in evaluation mode, "
+            f"with no fault. An input's prediction has changed if {settings['changed_if']}, or if its output "
+            "is not finite.",
             f"Of the faults, {_percent(self.without_effect.value)} left the stored number as it was, and "
             f"{_percent(self.unused.value)} struck a tensor that the output does not depend on. "
             "Both count as masked.",

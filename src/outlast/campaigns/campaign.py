@@ -9,7 +9,7 @@ from outlast import batches
 from outlast.batches import slices
 from outlast.campaigns.outcomes import OUTCOME, RAN_PLAINLY, Records
 from outlast.campaigns.runner import PairsTask, Runner, RunnerPlan
-from outlast.campaigns.subject import Indices, Subject, weight_bytes
+from outlast.campaigns.workload import Indices, Workload, weight_bytes
 from outlast.errors import require_positive
 from outlast.faults.schedule import Schedule
 from outlast.jobs.jobs import Jobs, Pool
@@ -24,7 +24,7 @@ _CACHE_PER_INPUT = 512  # A deep network's healthy values are up to about this m
 
 @contextmanager
 def start(
-    subject: Subject,
+    workload: Workload,
     sites: Sequence[tuple[str, str]],
     *,
     faults: float,
@@ -34,14 +34,14 @@ def start(
 ) -> Iterator[Campaign]:
     """A campaign of at most so many `faults` and `pairs`, which strike these (site, name) pairs."""
     require_positive("memory", memory)
-    size = weight_bytes(subject.model)
+    size = weight_bytes(workload.model)
     is_tiny = faults <= _FEW_FAULTS and pairs * size <= _LITTLE_WORK
     plan = RunnerPlan(
-        subject, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory)
+        workload, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory)
     )
-    input_bytes = sum(part.nbytes for part in batches.tensors(subject.inputs))
+    input_bytes = sum(part.nbytes for part in batches.tensors(workload.inputs))
     worker_bytes = int(min(memory / 4, MEMORY / 4, size + _CACHE_PER_INPUT * input_bytes))
-    with (jobs or Jobs()).start(Runner, plan, {"healthy": subject.sample}, worker_bytes, copy=False) as pool:
+    with (jobs or Jobs()).start(Runner, plan, {"healthy": workload.sample}, worker_bytes, copy=False) as pool:
         yield Campaign(pool, size)
 
 

@@ -48,11 +48,11 @@ class Pairs:
         return zip(faults.tolist(), map(Pairs, *columns, strict=True), strict=True)
 
 
-class WeightFlaws:
+class WeightPatches:
     """What each of a target's faults, alone, makes of a weight: element `index` becomes `values`."""
 
-    def __init__(self, stand_in: ModelCopy, target: Target) -> None:
-        self.name, self._stand_in = target.name, stand_in
+    def __init__(self, model_copy: ModelCopy, target: Target) -> None:
+        self.name, self._model_copy = target.name, model_copy
         self.index = torch.tensor(target.hits["index"], device=self.stored.device)
         self._healthy = self.stored.take(self.index)
         self.values = corrupt(self._healthy, target.hits)
@@ -61,7 +61,7 @@ class WeightFlaws:
     @property
     def stored(self) -> Tensor:
         """The weight's numbers, to be read."""
-        stored = storage(self._stand_in.state[self.name])
+        stored = storage(self._model_copy.state[self.name])
         assert stored is not None
         return stored
 
@@ -77,24 +77,24 @@ class WeightFlaws:
 
     @cached_property
     def _writable(self) -> Tensor:
-        self._stand_in.own(self.name)
+        self._model_copy.own(self.name)
         return self.stored
 
 
 @dataclass(frozen=True)
-class Volley:
-    """The faults in one target, with their `flaws` if that is a weight.
+class FaultBatch:
+    """The faults in one target, with their `patches` if that is a weight.
 
     `rows` is [faults, each]: the rows that each fault meets. Only the `live` pairs are still to be run.
     """
 
     target: Target
-    flaws: WeightFlaws | None
+    patches: WeightPatches | None
     places: Tensor  # Of the faults, in the answer.
     rows: Tensor
     live: Tensor
 
-    def narrowed(self, chosen: Tensor) -> Volley:
+    def narrowed(self, chosen: Tensor) -> FaultBatch:
         """The same, with only the `chosen` pairs still live."""
         return replace(self, live=self.live & chosen)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from outlast import batches
 from outlast.campaigns.outcomes import RAISED, RAN_PLAINLY, UNUSED, Outcomes
-from outlast.campaigns.pairs import Pairs, Volley, hooked
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.pairs import FaultBatch, Pairs, hooked
+from outlast.campaigns.workload import Workload
 from outlast.errors import InputError, is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.outputs import OutputFaults
@@ -24,23 +24,23 @@ class _Healthy(NamedTuple):
     reference: Any
 
 
-class Plain:
+class PlainRoute:
     """Judges each batch against the healthy model on that same batch, so its rows may affect one another.
 
     If they are known not to, the healthy `outputs` on the whole block can be given.
     """
 
-    def __init__(self, stand_in: ModelCopy, block: Subject, outputs: Tensor | None = None) -> None:
-        self._stand_in, self._block, self._outputs = stand_in, block, outputs
+    def __init__(self, model_copy: ModelCopy, block: Workload, outputs: Tensor | None = None) -> None:
+        self._model_copy, self._block, self._outputs = model_copy, block, outputs
         self._known: dict[bytes, _Healthy] = {}
         self._raised = False
 
-    def run(self, volley: Volley, outcomes: Outcomes) -> None:
+    def run(self, fault_batch: FaultBatch, outcomes: Outcomes) -> None:
         """Fill in the outcomes of pairs on the block's rows."""
         waiting, is_used, self._raised = [], False, False
-        for fault, own in volley.pairs.by_fault():
+        for fault, own in fault_batch.pairs.by_fault():
             healthy = self._healthy(own.rows)
-            outputs, was_used = self._under(volley, fault, own.rows, healthy.outputs)
+            outputs, was_used = self._under(fault_batch, fault, own.rows, healthy.outputs)
             is_used |= was_used
             waiting.append((own, outputs, healthy.reference))
             if len(waiting) * outputs.numel() > _NUMBERS_JUDGED_AT_ONCE:
@@ -50,7 +50,7 @@ class Plain:
             self._judge(waiting, outcomes)
         if self._raised:  # If it was the machine that failed, as a GPU does for good, it fails here too.
             self._answer(own.rows)
-        flags = outcomes.flags.view(-1)[ids := volley.pairs.ids]
+        flags = outcomes.flags.view(-1)[ids := fault_batch.pairs.ids]
         # Rows other than those that were watched may take another path, so a change proves a use.
         outcomes.record(
             ids, flags | RAN_PLAINLY | RAISED * self._raised | UNUSED * (not (is_used or flags.any()))
@@ -70,19 +70,21 @@ class Plain:
                 if isinstance(error, InputError) or is_out_of_memory(error):
                     raise
                 raise InputError(
-                    f"The healthy model fails on {len(rows)} of the rows alone: {error!r}. If it needs them all "
-                    "at once, as on a graph, make them one row."
+                    f"The healthy model fails on {len(rows)} of the rows alone: {error!r}. If it needs "
+                    "them all at once, as on a graph, make them one row."
                 ) from error
             self._known[key] = _Healthy(outputs, self._block.reference(outputs))
         return self._known[key]
 
-    def _under(self, volley: Volley, fault: int, rows: Tensor, healthy: Tensor) -> tuple[Tensor, bool]:
+    def _under(
+        self, fault_batch: FaultBatch, fault: int, rows: Tensor, healthy: Tensor
+    ) -> tuple[Tensor, bool]:
         """The outputs under one fault, and whether the model was seen to use what it struck."""
-        target = volley.target
-        if volley.flaws:
-            with volley.flaws.in_force(fault):  # Cloned, since the output may be a view of the weight.
-                return self._faulty(rows, healthy).clone(), self._stand_in.reads(target.name)
-        faults = OutputFaults(self._stand_in.model, replace(target, hits=target.hits[[fault]]))
+        target = fault_batch.target
+        if fault_batch.patches:
+            with fault_batch.patches.in_force(fault):  # Cloned, since the output may be a view of the weight.
+                return self._faulty(rows, healthy).clone(), self._model_copy.reads(target.name)
+        faults = OutputFaults(self._model_copy.model, replace(target, hits=target.hits[[fault]]))
         with hooked(faults):
             return self._faulty(rows, healthy), faults.calls > 0
 
@@ -101,4 +103,4 @@ class Plain:
         return healthy * torch.nan if healthy.is_floating_point() else ~healthy
 
     def _answer(self, rows: Tensor) -> Tensor:
-        return self._block.outputs(self._stand_in, batches.take(self._block.inputs, rows))
+        return self._block.outputs(self._model_copy, batches.take(self._block.inputs, rows))

@@ -9,7 +9,7 @@ from torch import nn
 
 from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import MEMORY, start
-from outlast.campaigns.subject import Subject, campaign_arguments
+from outlast.campaigns.workload import Workload, campaign_arguments
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Jobs
@@ -97,10 +97,10 @@ def replay(
     [[True, False], [False, False]]
     """
     inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
-    subject = Subject.checked(model, inputs, labels, settled)
+    workload = Workload.checked(model, inputs, labels, settled)
     sites = [(target.site, target.name) for target in locate(model, schedule)]
-    faults, rows = len(schedule), len(subject)
+    faults, rows = len(schedule), len(workload)
     require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 12 * faults * rows)
-    with start(subject, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
+    with start(workload, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
         found = campaign.crossed(schedule, np.arange(rows), "Replaying")
-    return Replay(schedule, campaign.route, found, subject.targets is not None)
+    return Replay(schedule, campaign.route, found, workload.targets is not None)

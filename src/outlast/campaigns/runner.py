@@ -8,12 +8,12 @@ from torch import Tensor
 
 from outlast import batches
 from outlast.campaigns.graph.capture import Uncapturable
-from outlast.campaigns.graph.route import Graph, rows_that_fit
-from outlast.campaigns.graph.tape import OperatorError
+from outlast.campaigns.graph.route import GraphRoute, rows_that_fit
+from outlast.campaigns.graph.trace import OperatorError
 from outlast.campaigns.outcomes import RAISED, WITHOUT_EFFECT, Outcomes
-from outlast.campaigns.pairs import Volley, WeightFlaws
-from outlast.campaigns.plain import Plain
-from outlast.campaigns.subject import Indices, Subject, require_timeless
+from outlast.campaigns.pairs import FaultBatch, WeightPatches
+from outlast.campaigns.plain import PlainRoute
+from outlast.campaigns.workload import Indices, Workload, require_timeless
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.records import Target
 from outlast.faults.schedule import Schedule
@@ -26,9 +26,9 @@ _BLOCK_BYTES = 2**27
 
 @dataclass(frozen=True)
 class RunnerPlan:
-    """A subject, the (site, name) pairs whose outputs may be struck, and the bytes that caches may take."""
+    """A workload, the (site, name) pairs whose outputs may be struck, and the bytes that caches may take."""
 
-    subject: Subject
+    workload: Workload
     watched: list[tuple[str, str]]
     is_tiny: bool
     memory: int
@@ -48,65 +48,65 @@ class Runner:
 
     @evaluating()
     def __init__(self, plan: RunnerPlan) -> None:
-        self._subject, self._stand_in = (
-            plan.subject,
-            ModelCopy(plan.subject.model, plan.subject.inputs, plan.subject.task.run),
+        self._workload, self._model_copy = (
+            plan.workload,
+            ModelCopy(plan.workload.model, plan.workload.inputs, plan.workload.task.run),
         )
-        self._plain: tuple[Indices, Plain] | None = None
-        self.graph: Graph | None = None
+        self._plain: tuple[Indices, PlainRoute] | None = None
+        self.graph: GraphRoute | None = None
         try:
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
-            self.graph = Graph(self._stand_in, plan.subject, plan.watched, plan.memory)
+            self.graph = GraphRoute(self._model_copy, plan.workload, plan.watched, plan.memory)
             self.route, self.row_bytes = "graph", self.graph.row_bytes
         except Uncapturable as refusal:
-            self._stand_in.set_apart()
-            input_bytes = sum(part[0].nbytes for part in batches.tensors(plan.subject.inputs))
+            self._model_copy.set_apart()
+            input_bytes = sum(part[0].nbytes for part in batches.tensors(plan.workload.inputs))
             self.route, self.row_bytes = f"plain, because {refusal}", refusal.row_bytes or 16 * input_bytes
 
         # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
         # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
         fitting = rows_that_fit(self.row_bytes, plan.memory)
-        self._keeps_all = len(plan.subject) <= fitting
+        self._keeps_all = len(plan.workload) <= fitting
         self.block_size = fitting if self._keeps_all else min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
 
     @evaluating()
     def run(self, task: PairsTask) -> Arrays:
         """The `outcomes` of a task's pairs, as [faults, rows of each]."""
-        targets = locate(self._stand_in.model, task.schedule, self._stand_in.state)
+        targets = locate(self._model_copy.model, task.schedule, self._model_copy.state)
         require_timeless(targets)
         if self._keeps_all:
-            block, places = np.arange(len(self._subject)), task.rows
+            block, places = np.arange(len(self._workload)), task.rows
         else:
             block, places = np.unique(task.rows, return_inverse=True)
         shape = len(task.schedule), len(places) if task.crossed else 1
-        outcomes = Outcomes.blank(shape, batches.tensors(self._subject.inputs)[0].device)
+        outcomes = Outcomes.blank(shape, batches.tensors(self._workload.inputs)[0].device)
         rows = torch.from_numpy(places.reshape(-1, shape[1])).to(outcomes.flags.device)
-        volleys, failure = [self._volley(target, rows, outcomes.flags) for target in targets], None
+        fault_batches, failure = [self._fault_batch(target, rows, outcomes.flags) for target in targets], None
         if self.graph:
             try:
-                volleys = self.graph.run(block, volleys, outcomes)
+                fault_batches = self.graph.run(block, fault_batches, outcomes)
             except OperatorError as error:  # A fault can make one fail. The plain route finds out which.
                 failure = error
-        for volley in volleys:
-            if volley.pairs:
-                self._plain_on(block).run(volley, outcomes)
+        for fault_batch in fault_batches:
+            if fault_batch.pairs:
+                self._plain_on(block).run(fault_batch, outcomes)
         if failure and not (outcomes.flags & RAISED).any():
             raise RuntimeError("An operator failed on the graph route, and not in the model.") from failure
         return {"outcomes": outcomes.records()}
 
-    def _volley(self, target: Target, rows: Tensor, flags: Tensor) -> Volley:
+    def _fault_batch(self, target: Target, rows: Tensor, flags: Tensor) -> FaultBatch:
         """A target's faults. Those that leave the stored number as it was are flagged, and go no further."""
         places = torch.tensor(target.rows, device=flags.device)
         rows = rows.expand(len(places), -1) if len(rows) == 1 else rows[places]
         if target.site != "weight":
-            return Volley(target, None, places, rows, live=flags.new_ones(1, 1, dtype=torch.bool))
-        flaws = WeightFlaws(self._stand_in, target)
-        flags[places[~flaws.has_effect]] = WITHOUT_EFFECT
-        return Volley(target, flaws, places, rows, live=flaws.has_effect[:, None])
+            return FaultBatch(target, None, places, rows, live=flags.new_ones(1, 1, dtype=torch.bool))
+        patches = WeightPatches(self._model_copy, target)
+        flags[places[~patches.has_effect]] = WITHOUT_EFFECT
+        return FaultBatch(target, patches, places, rows, live=patches.has_effect[:, None])
 
-    def _plain_on(self, block: Indices) -> Plain:
+    def _plain_on(self, block: Indices) -> PlainRoute:
         if self._plain is None or not np.array_equal(self._plain[0], block):
             outputs = self.graph.outputs_on(block) if self.graph else None
-            self._plain = block, Plain(self._stand_in, self._subject.take(block), outputs)
+            self._plain = block, PlainRoute(self._model_copy, self._workload.take(block), outputs)
         return self._plain[1]

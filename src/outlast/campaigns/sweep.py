@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from outlast.campaigns.curve import Sweep
-from outlast.campaigns.subject import campaign_arguments, predicted, require_timeless, weight_bytes
+from outlast.campaigns.workload import campaign_arguments, predicted, require_timeless, weight_bytes
 from outlast.errors import require_between, require_count
 from outlast.evaluation.loop import Damaged, follow
 from outlast.evaluation.model_copy import ModelCopy
@@ -92,18 +92,20 @@ def sweep(
     require_memory(f"a rate of {grid[-1]:g} in {components:,} components", needed)
 
     with evaluating(), seeded(0):
-        stand_in = ModelCopy(model, inputs, settled.run)
-        stand_in.set_apart()
-        scorer = Scorer(settled, partial(predicted, stand_in, settled), inputs, labels, drop)
-        del stand_in
+        model_copy = ModelCopy(model, inputs, settled.run)
+        model_copy.set_apart()
+        scorer = Scorer(settled, partial(predicted, model_copy, settled), inputs, labels, drop)
+        del model_copy
     with (jobs or Jobs()).start(
-        _Device, (model, scorer, wear), {"healthy": scorer.sample}, needed, copy=False
+        _Simulator, (model, scorer, wear), {"healthy": scorer.sample}, needed, copy=False
     ) as pool:
         if rates is None:
-            (trial,) = pool.map(_Device.run, [_Sample(seed, runs, grid * components)], "Finding the range")
+            (trial,) = pool.map(
+                _Simulator.run, [_DeviceRun(seed, runs, grid * components)], "Finding the range"
+            )
             grid = grid[: _rates_worth_trying(trial["scores"], scorer)]
-        tasks = [_Sample(seed, number, grid * components) for number in range(runs)]
-        results = pool.map(_Device.run, tasks, "Sweeping")
+        tasks = [_DeviceRun(seed, number, grid * components) for number in range(runs)]
+        results = pool.map(_Simulator.run, tasks, "Sweeping")
     settings = {
         "fault": repr(wear.fault),
         **{name: getattr(wear, name) for name in ("on", "match", "exclude")},
@@ -149,7 +151,7 @@ def _rates_worth_trying(scores: Floats, scorer: Scorer) -> int:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _DeviceRun:
     """One simulated device, and the failures `expected` at each rate."""
 
     seed: int
@@ -157,25 +159,25 @@ class _Sample:
     expected: Floats
 
 
-class _Device:
+class _Simulator:
     """A copy of the model, and how to score it."""
 
     @evaluating()
     def __init__(self, plan: tuple[nn.Module, Scorer, Wear]) -> None:
         model, self._scorer, self._wear = plan
-        self._stand_in = ModelCopy(model, self._scorer.inputs, self._scorer.task.run)
-        self._stand_in.set_apart()
-        self._groups = self._wear.groups(self._stand_in.model)
+        self._model_copy = ModelCopy(model, self._scorer.inputs, self._scorer.task.run)
+        self._model_copy.set_apart()
+        self._groups = self._wear.groups(self._model_copy.model)
 
     @evaluating()
-    def run(self, run: _Sample) -> Arrays:
+    def run(self, run: _DeviceRun) -> Arrays:
         """One device's score at each rate."""
-        model, state = self._stand_in.model, self._stand_in.state
+        model, state = self._model_copy.model, self._model_copy.state
         rng = np.random.default_rng([run.seed, run.number])
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
         counts = np.floor(run.expected + rng.random()).astype(int).tolist()
         targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), state)
         require_timeless(targets)
         with Damage(model, targets, state) as damaged:
-            hardware = Damaged(damaged.advance, partial(predicted, self._stand_in, self._scorer.task))
+            hardware = Damaged(damaged.advance, partial(predicted, self._model_copy, self._scorer.task))
             return {"scores": follow(self._scorer, hardware, range(len(counts)), deviations=False).scores[0]}

@@ -19,7 +19,7 @@ _ON = "activations; or links (or weights), biases, gains, parameters or nodes, w
 
 
 @dataclass(frozen=True)
-class Injection:
+class CampaignOptions:
     """What fails, and what counts as a change."""
 
     fault: options.Fault = "bitflip"
@@ -77,7 +77,7 @@ class Injection:
 def assess(
     source: Source,
     running: Running,
-    injection: Injection,
+    campaign: CampaignOptions,
     on: Annotated[str, option(FAILURES, "PARTS", _ON)] = "links",
     relative_margin: Annotated[
         float | None, option(_STOP, "SHARE", "At an interval within this share of the rate. By default 0.1.")
@@ -96,7 +96,7 @@ def assess(
     """Where does it break, and how often? Tries one fault at a time."""
     import outlast
 
-    run, shared = injection.prepared(source, running)
+    run, shared = campaign.prepared(source, running)
     result = outlast.assess(
         **shared,
         on=split_list(on),
@@ -114,7 +114,7 @@ def assess(
 def sweep(
     source: Source,
     running: Running,
-    injection: Injection,
+    campaign: CampaignOptions,
     on: options.On = "links",
     rates: Annotated[
         str | None, option(FAILURES, "SHARES", "Bit error rates or failed fractions, such as 1e-6,1e-5.")
@@ -126,7 +126,7 @@ def sweep(
     import outlast
 
     grid = None if rates is None else _rates(rates)
-    run, shared = injection.prepared(source, running)
+    run, shared = campaign.prepared(source, running)
     run.present(outlast.sweep(**shared, on=split_list(on), rates=grid, runs=runs, drop=drop))
 
 

@@ -26,15 +26,15 @@ if TYPE_CHECKING:
     from outlast.files.dataset import Dataset
     from outlast.tasks.choice import Request
 
-SUBJECT, FAILURES, RUNNING = "Data and model", "Failures", "Running"  # The panels of `--help`.
+SOURCE, FAILURES, RUNNING = "Data and model", "Failures", "Running"  # The panels of `--help`.
 
 _DATA = (
     "digits, iris or spheres; a CSV, Excel, Parquet, .npz or IDX file; a folder of images; or lines of text."
 )
 _TARGET = "The column to predict: by default the last. `none` if there is none."
 _TASK = (
-    "classification, multilabel, regression, segmentation or next-token; or file.py:name for a Task, or a dict "
-    "of them. By default, what the model or the target declares."
+    "classification, multilabel, regression, segmentation or next-token; or file.py:name for a Task, or a "
+    "dict of them. By default, what the model or the target declares."
 )
 _METRIC = (
     "auroc, f1 or miou; or file.py:name for a function of outputs and targets, or a torchmetrics object."
@@ -59,21 +59,21 @@ class Source:
     """The data and the model."""
 
     data: Annotated[str, typer.Argument(metavar="[DATA]", help=_DATA)] = "digits"
-    target: Annotated[str | None, option(SUBJECT, "COLUMN", _TARGET)] = None
-    task: Annotated[str | None, option(SUBJECT, "KIND", _TASK)] = None
-    metric: Annotated[str | None, option(SUBJECT, "NAME", _METRIC)] = None
+    target: Annotated[str | None, option(SOURCE, "COLUMN", _TARGET)] = None
+    task: Annotated[str | None, option(SOURCE, "KIND", _TASK)] = None
+    metric: Annotated[str | None, option(SOURCE, "NAME", _METRIC)] = None
     ignore: Annotated[
-        list[str] | None, option(SUBJECT, "COLUMN", "A column to leave out. May be repeated.")
+        list[str] | None, option(SOURCE, "COLUMN", "A column to leave out. May be repeated.")
     ] = None
     drop_incomplete: Annotated[
         bool,
-        typer.Option("--drop-incomplete", help="Leave out rows that lack a value.", rich_help_panel=SUBJECT),
+        typer.Option("--drop-incomplete", help="Leave out rows that lack a value.", rich_help_panel=SOURCE),
     ] = False
-    model: Annotated[str | None, option(SUBJECT, "SPEC", _MODEL)] = None
+    model: Annotated[str | None, option(SOURCE, "SPEC", _MODEL)] = None
     weights: Annotated[
-        Path | None, option(SUBJECT, "FILE", "Weights for --model: safetensors or a state dict.")
+        Path | None, option(SOURCE, "FILE", "Weights for --model: safetensors or a state dict.")
     ] = None
-    device: Annotated[str, option(SUBJECT, "NAME", "cpu, cuda, cuda:1 and so on.")] = "cpu"
+    device: Annotated[str, option(SOURCE, "NAME", "cpu, cuda, cuda:1 and so on.")] = "cpu"
 
     def __post_init__(self) -> None:
         if self.weights is not None and self.model is None:
@@ -82,25 +82,28 @@ class Source:
     def request(self, prediction: str | None = None, tolerance: float | None = None) -> Request:
         """The task and the metric, from their names or from the user's code."""
         from outlast.files.models import from_code
-        from outlast.tasks.choice import Request
+        from outlast.tasks.choice import TASKS, Request
 
         def named(spec: str | None) -> Any:
             where, _, name = (spec or "").rpartition(":")
             return from_code(where, name) if where else spec
 
-        return replace(Request.of(named(self.task), prediction, tolerance), metric=named(self.metric))
+        # Beside either shorthand, a task's name only says how to read the target.
+        task = None if self.task in TASKS and (prediction, tolerance) != (None, None) else named(self.task)
+        return replace(Request.of(task, prediction, tolerance), metric=named(self.metric))
 
     def load(self, request: Request) -> tuple[Dataset, nn.Module | None]:
         """The data and, if one is named, the model: checked against each other, and on the device."""
         from outlast.files.data import load_data
         from outlast.files.models import as_device, load_model
+        from outlast.tasks.choice import TASKS
 
         device = as_device(self.device)
         model = None if self.model is None else load_model(self.model, self.weights)
         dataset = load_data(
             self.data,
             self.target,
-            request.kind if self.task else None,
+            request.kind if self.task and self.task not in TASKS else self.task,
             ignore=self.ignore or (),
             model=model,
             drop_incomplete=self.drop_incomplete,

@@ -33,10 +33,10 @@ def checked_task(
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
     with evaluating(), seeded(0):
-        stand_in = ModelCopy(model, inputs, runner(request))
-        stand_in.require_faithful(model)
-        with stand_in.fresh():
-            return settled_task(request, stand_in.model, inputs, labels, needs_labels=needs_labels)
+        model_copy = ModelCopy(model, inputs, runner(request))
+        model_copy.require_faithful(model)
+        with model_copy.fresh():
+            return settled_task(request, model_copy.model, inputs, labels, needs_labels=needs_labels)
 
 
 class ModelCopy:
@@ -121,8 +121,8 @@ class ModelCopy:
             _restore(saved)
         if len(ours[-1]) != len(theirs[-1]) or not all(map(alike, ours[-1], theirs[-1], strict=True)):
             raise InputError(
-                "A copy of the healthy model answers differently from the original, so no fault can be blamed. "
-                "Keep its state in its own buffers or attributes, and draw its random numbers with PyTorch."
+                "A copy of the healthy model answers differently from the original, so no fault can be "
+                "blamed. Keep its state in its own attributes, and draw its random numbers with PyTorch."
             )
 
     def _heads(self, model: nn.Module) -> list[Tensor]:

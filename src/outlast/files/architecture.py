@@ -42,7 +42,7 @@ def unsavable(model: nn.Module) -> list[str]:
     return [name for name, value in state.items() if id(value) not in own or not _is_plain(value)]
 
 
-class Writer:
+class ArchitectureWriter:
     """Describes a model, and collects its `tensors` under their state-dict names."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -102,7 +102,7 @@ class Writer:
         return name
 
 
-class Reader:
+class ArchitectureReader:
     """Builds a described model from its tensors, and from `like` where the description is not enough."""
 
     def __init__(self, tensors: dict[str, Tensor], like: nn.Module | None) -> None:

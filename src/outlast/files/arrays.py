@@ -18,7 +18,7 @@ from outlast.errors import InputError, listing
 from outlast.examples import as_inputs
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
-from outlast.files.words import Words
+from outlast.files.text import TextColumn
 from outlast.memory_limits import require_memory
 
 IDX_NAME = re.compile(r"[-.]idx\d?(-\w+)?(\.gz)?$", re.IGNORECASE)
@@ -103,10 +103,10 @@ def _dataset(
         return data
     if answers.ndim == 0 or len(answers) != len(data):
         raise InputError(f"There are {len(data):,} rows of inputs, but {what} has the shape {answers.shape}.")
-    values: Words | NDArray[Any] = answers
+    values: TextColumn | NDArray[Any] = answers
     if answers.dtype.kind in "SU" and answers.size == len(answers):
         spellings, codes = np.unique(answers.ravel().astype(str), return_inverse=True)
-        values = Words.of(codes, spellings.tolist())
+        values = TextColumn.of(codes, spellings.tolist())
     elif answers.dtype.kind not in "biuf" or not np.isfinite(answers).all():
         raise InputError(f"Targets must be finite numbers or one label a row, which {what} is not.")
     elif expected.task in (None, "classification") and _is_one_hot(answers):

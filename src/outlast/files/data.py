@@ -19,7 +19,7 @@ from outlast.files.embedded import EMBEDDED
 from outlast.files.tables import SUFFIXES
 from outlast.files.tabular import read_table
 from outlast.files.targets import Expected
-from outlast.files.words import plain_key
+from outlast.files.text import plain_key
 from outlast.heads import heads_of
 from outlast.modules import forward, in_mode, seeded
 from outlast.tasks.choice import TASKS
@@ -37,9 +37,14 @@ def load_data(
 ) -> Dataset:
     """Read an embedded set, a table or DataFrame, an .npz or IDX file, a folder of images, or lines of text.
 
-    `target` names the column or array to predict ("none" for unlabelled data), and `ignore` those to leave
-    out. With a `model`, the data is read as that model expects, and is checked against it. A row of a
-    table that lacks a value is refused, or with `drop_incomplete` left out.
+    Args:
+        source: A path, a DataFrame, or "digits", "iris" or "spheres".
+        target: The column or array to predict, or "none" for unlabelled data. By default the last column.
+        task: The name of the task, such as "classification" or "regression". It decides how the target is
+            read, and is the default task of the calls that get the data.
+        ignore: Columns or arrays to leave out.
+        model: The data is read as this model expects, and is checked against it.
+        drop_incomplete: Leave out a table's rows that lack a value. By default they are refused.
 
     >>> data = load_data("iris")
     >>> len(data), data.task, data.classes

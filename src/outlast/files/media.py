@@ -17,7 +17,7 @@ from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.targets import Expected, as_targets, describe
-from outlast.files.words import Words, read_utf8
+from outlast.files.text import TextColumn, read_utf8
 from outlast.memory_limits import require_memory
 
 type Pixels = NDArray[Any] | Tensor
@@ -49,7 +49,7 @@ def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, la
     if len(spellings) > 1 and _SPLITS.issuperset(map(str.lower, spellings)):
         raise InputError(f"{folder} is split into {listing(spellings)}. Name one of those folders.")
     what = "each image's subfolder"
-    targets, classes = as_targets(Words.of(codes, spellings.tolist()), what, expected)
+    targets, classes = as_targets(TextColumn.of(codes, spellings.tolist()), what, expected)
     notes.append(describe(what, targets, classes))
     return Dataset(inputs, targets, Schema(classes=classes), tuple(notes))
 

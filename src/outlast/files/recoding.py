@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outlast.errors import InputError, listing
 from outlast.files.dataset import Column, Dataset, Schema
-from outlast.files.words import plain_key
+from outlast.files.text import plain_key
 
 
 def recoded(data: Dataset, schema: Schema, *, may_add: bool = False) -> Dataset:

@@ -10,7 +10,7 @@ from torch import nn
 
 from outlast.checksums import read_checked, require_format, write_checked
 from outlast.errors import InputError
-from outlast.files.architecture import Reader, Writer
+from outlast.files.architecture import ArchitectureReader, ArchitectureWriter
 from outlast.files.dataset import Dataset, Schema
 from outlast.hardening.description import attach, describe
 
@@ -31,7 +31,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = 
     if data is not None:
         model = copy.copy(model)
         _names(model, data).attach(model)
-    writer = Writer(model)
+    writer = ArchitectureWriter(model)
     header = json.dumps({"version": VERSION, "model": writer.describe(), "protections": describe(model)})
     write_checked(Path(path), writer.tensors, {"outlast": header})
 
@@ -67,7 +67,7 @@ def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Modu
     try:
         header = json.loads(metadata["outlast"])
         require_format(path, metadata, header["version"], VERSION)
-        model = Reader(tensors, like).build(header["model"])
+        model = ArchitectureReader(tensors, like).build(header["model"])
         stored = model.state_dict()
         attach(model, header["protections"])
         model.load_state_dict(stored)  # The check bits as they were saved, faults and all.

@@ -13,7 +13,7 @@ from outlast.files import hub
 from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.tables import Table
 from outlast.files.targets import Expected, as_targets, describe
-from outlast.files.words import plain_key
+from outlast.files.text import plain_key
 from outlast.memory_limits import require_memory
 
 

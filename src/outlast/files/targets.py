@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outlast.errors import InputError, listing
 from outlast.files.dataset import Schema
-from outlast.files.words import Words, plain_key
+from outlast.files.text import TextColumn, plain_key
 
 # Whole numbers are taken for classes if there are at most this many different ones.
 MOST_NUMBERED_CLASSES = 20
@@ -27,9 +27,11 @@ class Expected:
     layout: Schema = field(default_factory=Schema)  # The columns and the target that a table is to supply.
 
 
-def as_targets(values: Words | NDArray[Any], what: str, expected: Expected) -> tuple[Tensor, tuple[str, ...]]:
+def as_targets(
+    values: TextColumn | NDArray[Any], what: str, expected: Expected
+) -> tuple[Tensor, tuple[str, ...]]:
     """The targets, and the names of their classes, of which regression has none."""
-    if isinstance(values, Words):
+    if isinstance(values, TextColumn):
         if expected.task == "regression":
             raise InputError(f"Regression needs numbers, but {what} holds text: {listing(values.names, 5)}.")
         return _classes(values, what, expected)
@@ -46,7 +48,7 @@ def as_targets(values: Words | NDArray[Any], what: str, expected: Expected) -> t
     numbers = np.unique(values)
     codes = np.searchsorted(numbers, values.ravel())
     names = tuple(np.format_float_positional(number, trim="-") for number in numbers.astype(float))
-    return _classes(Words(codes, names), what, expected, are_numbers=True)
+    return _classes(TextColumn(codes, names), what, expected, are_numbers=True)
 
 
 def describe(what: str, targets: Tensor, classes: Sequence[str]) -> str:
@@ -65,7 +67,7 @@ def _look_like_classes(values: NDArray[Any]) -> bool:
 
 
 def _classes(
-    labels: Words, what: str, expected: Expected, *, are_numbers: bool = False
+    labels: TextColumn, what: str, expected: Expected, *, are_numbers: bool = False
 ) -> tuple[Tensor, tuple[str, ...]]:
     known = {plain_key(name): place for place, name in enumerate(expected.classes)}
     strangers = [name for name in labels.names if plain_key(name) not in known]

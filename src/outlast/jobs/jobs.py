@@ -36,10 +36,12 @@ _PROCESS_BYTES = 300_000_000  # Python with PyTorch imported.
 class Jobs:
     """How to run a long computation. None of this changes its result.
 
-    `workers` is the number of local processes, the caller's among them: by default one for each core, or one
-    in all for a model on a GPU. Calls that share a `Jobs` share its processes. With a `folder`, finished
-    tasks are kept there, and the same call resumes from them. With a `scheduler`, a Dask client or address,
-    the tasks run on that cluster.
+    Args:
+        workers: Local processes, the caller's among them: by default one for each core, or one in all for a
+            model on a GPU. Calls that share a `Jobs` share its processes.
+        progress: Show a progress bar on standard error.
+        folder: Where finished tasks are kept. The same call resumes from them.
+        scheduler: A Dask client or address, whose cluster then runs the tasks.
     """
 
     workers: int | None = None

@@ -24,7 +24,7 @@ _HEAD_START = 0.5  # Seconds. A job that is over by then starts no process.
 
 
 @dataclass(frozen=True)
-class _Round:
+class _PendingCalls:
     """Calls that are `waiting`. A helper that takes one reports None, or else the call and its error."""
 
     waiting: deque[Call]
@@ -46,13 +46,13 @@ class Local:
     def __init__(self, worker: Worker[Any], processes: Processes, helpers: int) -> None:
         self._worker, self._processes, self._helpers = worker, processes, helpers
         self._executor: Executor | None = None
-        self._feeders: list[SimpleQueue[_Round | None]] = []
+        self._feeders: list[SimpleQueue[_PendingCalls | None]] = []
         self._starter = Timer(0 if processes.count else _HEAD_START, self._start)
         self._starter.start()
 
     def run(self, calls: Sequence[Call], finish: Finish) -> None:
         """Hand each result to `finish` as it comes, from any thread."""
-        round_ = _Round(deque(calls), finish)
+        round_ = _PendingCalls(deque(calls), finish)
         try:
             if self._helpers and len(calls) > 1:
                 self._share(round_)
@@ -74,7 +74,7 @@ class Local:
         if self._helpers:
             self._executor = self._processes.start(self._helpers, __name__)
 
-    def _share(self, round_: _Round) -> None:
+    def _share(self, round_: _PendingCalls) -> None:
         if not self._feeders:
             try:
                 shipment = _Shipment(pack(self._worker))
@@ -87,7 +87,7 @@ class Local:
         for rounds in self._feeders:
             rounds.put(round_)
 
-    def _settle_one(self, round_: _Round) -> None:
+    def _settle_one(self, round_: _PendingCalls) -> None:
         """Run a call here, or else see to one that a helper took."""
         if round_.reports.empty() and (call := round_.take()):
             round_.finish(call, self._worker.run(call))
@@ -99,7 +99,7 @@ class Local:
             round_.finish(call, self._worker.run(call))  # If the task is at fault, this raises its error.
             self._go_on_alone(error)
 
-    def _feed(self, shipment: _Shipment, rounds: SimpleQueue[_Round | None]) -> None:
+    def _feed(self, shipment: _Shipment, rounds: SimpleQueue[_PendingCalls | None]) -> None:
         self._starter.join()
         if not (executor := self._executor):
             return

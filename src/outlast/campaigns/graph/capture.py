@@ -1,4 +1,4 @@
-"""Turning two recordings, of two rows and of three, into a tape that serves any number of rows.
+"""Turning two recordings, of two rows and of three, into a trace that serves any number of rows.
 
 Comparing them shows which arguments are batch sizes, where each tensor keeps its rows, and that no row
 affects another. A model that fails any of these checks is refused, never guessed at.
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from outlast import batches
 from outlast.batches import Batch
 from outlast.campaigns.graph.recording import Recorder
-from outlast.campaigns.graph.tape import LEADING, Rows, Size, Step, Tape, Value, lineage
+from outlast.campaigns.graph.trace import LEADING, BatchLayout, Node, Size, Trace, Value, aten, lineage
 from outlast.campaigns.pairs import hooked
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.workload import Workload
 from outlast.errors import is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.tensors import alike, memory_of
@@ -26,6 +26,7 @@ from outlast.faults.records import Hits, Target
 
 # The smaller recording holds these rows of the larger, in other places.
 _SHARED = [2, 0]
+_TO_THE_END = 2**63 - 1  # Where a slice with no end stops.
 _OTHER_PATH = "the operators that it calls depend on the data or on the batch size"
 
 
@@ -37,26 +38,29 @@ class Uncapturable(Exception):  # noqa: N818
         self.row_bytes = row_bytes  # The memory that a plain run takes for each row, if that is known.
 
 
-def capture(stand_in: ModelCopy, subject: Subject, watched: Sequence[tuple[str, str]]) -> Tape:
-    """The tape of a model's answer, with taps at the `watched` (site, name) pairs."""
-    if stand_in.writes_itself:
+def capture(model_copy: ModelCopy, workload: Workload, watched: Sequence[tuple[str, str]]) -> Trace:
+    """The trace of a model's answer, with taps at the `watched` (site, name) pairs."""
+    if model_copy.writes_itself:
         raise Uncapturable("it changes its own state as it runs")
-    three = _probe(inputs := subject.inputs)
+    three = _probe(inputs := workload.inputs)
     two = batches.take(three, torch.tensor(_SHARED))
     try:
-        small, large = _record(stand_in, subject, two, watched), _record(stand_in, subject, three, watched)
+        small, large = (
+            _record(model_copy, workload, two, watched),
+            _record(model_copy, workload, three, watched),
+        )
     except Exception as error:  # If the model is at fault, it fails again when it is run plainly.
         if is_out_of_memory(error):
             raise
         raise Uncapturable(f"recording it on two or three rows failed with {error!r}") from error
     try:
-        tape = _tape(small, large, _merge(small, large, weights=set(stand_in.memories.values())))
+        trace = _trace(small, large, _merge(small, large, weights=set(model_copy.memories.values())))
         _check_decisions(small, inputs)
     except Uncapturable as refusal:
-        made = (small.seen[value] for step in small.steps for value in step.outputs)
+        made = (small.seen[value] for node in small.nodes for value in node.outputs)
         refusal.row_bytes = max((tensor.nbytes for tensor in made), default=0) // 2
         raise
-    return tape
+    return trace
 
 
 def _probe(inputs: Batch) -> Batch:
@@ -77,13 +81,13 @@ def _probe(inputs: Batch) -> Batch:
 
 
 def _record(
-    stand_in: ModelCopy, subject: Subject, rows: Batch, watched: Sequence[tuple[str, str]]
+    model_copy: ModelCopy, workload: Workload, rows: Batch, watched: Sequence[tuple[str, str]]
 ) -> Recorder:
     recorder, rows = Recorder(), batches.each(torch.clone, rows)
     with ExitStack() as taps:
         for key in watched:
-            taps.enter_context(hooked(_Tap(stand_in.model, *key, partial(recorder.tap, key))))
-        recorder.watch(lambda: subject.outputs(stand_in, rows), batches.tensors(rows))
+            taps.enter_context(hooked(_Tap(model_copy.model, *key, partial(recorder.tap, key))))
+        recorder.watch(lambda: workload.outputs(model_copy, rows), batches.tensors(rows))
     return recorder
 
 
@@ -102,7 +106,7 @@ def _merge(small: Recorder, large: Recorder, weights: set[int]) -> dict[Value, V
     """Match the recordings' values, and mark what each depends on. `weights` are memories that can fail."""
     if refusal := small.refusal or large.refusal:
         raise Uncapturable(refusal)
-    if (len(small.steps), len(small.held)) != (len(large.steps), len(large.held)):
+    if (len(small.nodes), len(small.held)) != (len(large.nodes), len(large.held)):
         raise Uncapturable(_OTHER_PATH)
     counterparts = dict(zip([*small.inputs, *small.held], [*large.inputs, *large.held], strict=True))
     for value in small.held:
@@ -112,39 +116,53 @@ def _merge(small: Recorder, large: Recorder, weights: set[int]) -> dict[Value, V
             raise Uncapturable("part of it runs outside PyTorch's operators")
     for value in small.inputs:
         value.rows, value.shape, value.dtype = LEADING, small.seen[value].shape[1:], small.seen[value].dtype
-    for step, other_step in zip(small.steps, large.steps, strict=True):
-        has_sizes = _generalise(step, other_step, counterparts)
-        varies = has_sizes or any(source.constant is None for source in step.inputs)
-        counterparts.update(zip(step.outputs, other_step.outputs, strict=True))
-        for value in step.outputs:
-            value.from_weights = any(source.from_weights for source in step.inputs)
-            value.from_inputs = any(source.from_inputs for source in step.inputs)
+    for node, other_node in zip(small.nodes, large.nodes, strict=True):
+        has_sizes = _generalise(node, other_node, counterparts)
+        varies = has_sizes or any(source.constant is None for source in node.inputs)
+        counterparts.update(zip(node.outputs, other_node.outputs, strict=True))
+        for value in node.outputs:
+            value.from_weights = any(source.from_weights for source in node.inputs)
+            value.from_inputs = any(source.from_inputs for source in node.inputs)
             value.constant = None if varies else small.seen[value]
     return counterparts
 
 
-def _tape(small: Recorder, large: Recorder, counterparts: dict[Value, Value]) -> Tape:
-    """The steps that lead to the output, once it is known where each of their values keeps its rows."""
+def _trace(small: Recorder, large: Recorder, counterparts: dict[Value, Value]) -> Trace:
+    """The nodes that lead to the output, once it is known where each of their values keeps its rows."""
     needed = lineage([small.output])
-    tape = Tape(
+    trace = Trace(
         small.inputs,
         small.output,
-        steps=[step for step in small.steps if step in needed and step.outputs[0].constant is None],
-        folded=[step for step in small.steps if step in needed and step.outputs[0].constant is not None],
-        taps={key: [step for step in marks if step in needed] for key, marks in small.taps.items()},
+        nodes=[node for node in small.nodes if node in needed and node.outputs[0].constant is None],
+        folded=[node for node in small.nodes if node in needed and node.outputs[0].constant is not None],
+        taps={key: [node for node in marks if node in needed] for key, marks in small.taps.items()},
     )
-    for value in (value for step in tape.steps for value in step.outputs):
+    for value in (value for node in trace.nodes for value in node.outputs):
         has_rows = _find_rows(value, small.seen[value], large.seen[counterparts[value]])
-        if not has_rows and value in tape.last_read and (value.from_inputs or value.from_weights):
+        if not has_rows and value in trace.last_read and (value.from_inputs or value.from_weights):
             raise Uncapturable("the rows of a batch affect one another, or it draws random numbers")
-    if not all(alike(v.tensor, large.seen[counterparts[v]]) for step in tape.folded for v in step.outputs):
+    if any(_splits_batch(node, small) for node in trace.nodes):
+        raise Uncapturable("it splits its batch into parts of a fixed size")
+    if not all(alike(v.tensor, large.seen[counterparts[v]]) for node in trace.folded for v in node.outputs):
         raise Uncapturable("it draws random numbers")
-    if tape.output.rows != LEADING or tape.output.step is None:
+    if trace.output.rows != LEADING or trace.output.node is None:
         raise Uncapturable("its output is not computed row by row")
-    return tape
+    return trace
 
 
-def _generalise(step: Step, other: Step, counterparts: dict[Value, Value]) -> bool:
+def _splits_batch(node: Node, recorder: Recorder) -> bool:
+    """Whether a node takes a fixed number of rows, which in recordings of so few is all of them."""
+    if node.op is aten.split.Tensor:
+        source, size, axis = node.args
+    elif node.op is aten.slice.Tensor:
+        source, axis, _, size, _ = node.args
+    else:
+        return False
+    is_along_rows = source.rows is not None and source.rows.axis == axis % recorder.seen[source].ndim
+    return is_along_rows and isinstance(size, int) and size < _TO_THE_END
+
+
+def _generalise(node: Node, other: Node, counterparts: dict[Value, Value]) -> bool:
     """Replace the integers that grew with the batch by Sizes, and say whether there were any."""
     sizes = []
 
@@ -158,13 +176,13 @@ def _generalise(step: Step, other: Step, counterparts: dict[Value, Value]) -> bo
         sizes.append(Size(theirs - ours))
         return sizes[-1]
 
-    def outline(call: Step) -> object:
+    def outline(call: Node) -> object:
         return repr(call.op), list(call.kwargs), len(call.outputs)
 
-    if outline(step) != outline(other):
+    if outline(node) != outline(other):
         raise Uncapturable(_OTHER_PATH)
-    step.args = merged(step.args, other.args)
-    step.kwargs = {name: merged(arg, other.kwargs[name]) for name, arg in step.kwargs.items()}
+    node.args = merged(node.args, other.args)
+    node.kwargs = {name: merged(arg, other.kwargs[name]) for name, arg in node.kwargs.items()}
     return bool(sizes)
 
 
@@ -178,7 +196,7 @@ def _find_rows(value: Value, small: Tensor, large: Tensor) -> bool:
     each = small.shape[grown[0]] // 2
     fitting = [
         rows
-        for rows in dict.fromkeys([Rows(grown[0], 1, each), Rows(grown[0], each, 1)])
+        for rows in dict.fromkeys([BatchLayout(grown[0], 1, each), BatchLayout(grown[0], each, 1)])
         if all(alike(rows.first(small)[at], rows.first(large)[row]) for at, row in enumerate(_SHARED))
     ]
     if not fitting or (len(fitting) > 1 and value.from_weights):  # A fault could tell the two apart.
@@ -191,11 +209,11 @@ def _check_decisions(recorder: Recorder, inputs: Batch) -> None:
     """The model may branch on its inputs, such as on a mask, if all of them together go the same way."""
     rows = batches.count(inputs)
     known = dict(zip(recorder.inputs, batches.tensors(inputs), strict=True))
-    for step, outcome in recorder.decisions:
-        if any(value.from_weights for value in step.inputs):
+    for node, outcome in recorder.decisions:
+        if any(value.from_weights for value in node.inputs):
             raise Uncapturable("it branches on numbers that a fault can change")
-        needed = lineage(step.inputs, lambda value: value in known or value.constant is not None)
-        for earlier in (earlier for earlier in recorder.steps if earlier in needed):
+        needed = lineage(node.inputs, lambda value: value in known or value.constant is not None)
+        for earlier in (earlier for earlier in recorder.nodes if earlier in needed):
             earlier.run_on(known, rows)
-        if step.call(lambda value: value.read_from(known), rows) != outcome:
+        if node.call(lambda value: value.read_from(known), rows) != outcome:
             raise Uncapturable("it branches on its inputs")

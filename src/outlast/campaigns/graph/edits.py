@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outlast.campaigns.graph.tape import Step, Value, aten
+from outlast.campaigns.graph.trace import Node, Value, aten
 
 
 @dataclass(frozen=True)
@@ -40,29 +40,29 @@ class Edits:
 
 
 def follow(
-    stored: Tensor, edits: Edits, views: Sequence[Value], steps: Sequence[Step]
+    stored: Tensor, edits: Edits, views: Sequence[Value], nodes: Sequence[Node]
 ) -> dict[Value, Edits | None]:
-    """The edits to the `views` of a stored weight and to the outputs of the `steps` that depend on them.
+    """The edits to the `views` of a stored weight and to the outputs of the `nodes` that depend on them.
 
     None stands for a value in which a fault may reach more than one element.
     """
     found = {value: edits.seen_in(value.tensor, stored) if value.is_plain else None for value in views}
-    for step in steps:
-        sources = {value: found[value] for value in step.inputs if value in found}
+    for node in nodes:
+        sources = {value: found[value] for value in node.inputs if value in found}
         known = {value: edit for value, edit in sources.items() if edit and value.is_plain}
-        for output in step.outputs:
+        for output in node.outputs:
             if output not in found:
-                found[output] = _through(step, output, known) if len(known) == len(sources) else None
+                found[output] = _through(node, output, known) if len(known) == len(sources) else None
     return found
 
 
-def _through(step: Step, output: Value, sources: dict[Value, Edits]) -> Edits | None:
+def _through(node: Node, output: Value, sources: dict[Value, Edits]) -> Edits | None:
     (source, first), *_ = sources.items()
     made = output.tensor
-    if step.is_view:
-        return first.seen_in(made, source.tensor) if source is step.args[0] else None
-    table = step.args[0] if step.op is aten.index.Tensor and step.args[1] == [source] else None
-    if not (step.is_elementwise or table) or "memory_format" in step.kwargs or table in sources:
+    if node.is_view:
+        return first.seen_in(made, source.tensor) if source is node.args[0] else None
+    table = node.args[0] if node.op is aten.index.Tensor and node.args[1] == [source] else None
+    if not (node.is_elementwise or table) or "memory_format" in node.kwargs or table in sources:
         return None
     if any(v.tensor.shape != made.shape or not edit.index.equal(first.index) for v, edit in sources.items()):
         return None
@@ -73,4 +73,4 @@ def _through(step: Step, output: Value, sources: dict[Value, Edits]) -> Edits | 
         tensor = value.tensor
         return tensor if value is table or not tensor.ndim else tensor.expand(made.shape).take(first.index)
 
-    return Edits(first.index, step.run(operand, 0)[0])
+    return Edits(first.index, node.run(operand, 0)[0])

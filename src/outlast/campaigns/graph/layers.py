@@ -1,4 +1,4 @@
-"""The steps that are linear in a weight. A fault's effect on them is known without running them."""
+"""The nodes that are linear in a weight. A fault's effect on them is known without running them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outlast.campaigns.graph.channels import Channel
-from outlast.campaigns.graph.clean import Clean
-from outlast.campaigns.graph.tape import LEADING, Step, Value, aten
+from outlast.campaigns.graph.golden_run import GoldenRun
+from outlast.campaigns.graph.trace import LEADING, Node, Value, aten
 
 # The places of each operator's input, weight and bias (-1: none), and whether its weight is [out, in].
 _DENSE = {
@@ -27,44 +27,44 @@ _CONVOLUTIONS = {
 
 
 class Layer(ABC):
-    """A step whose output has `channels`, each a sum over its `source` with weights of its own."""
+    """A node whose output has `channels`, each a sum over its `source` with weights of its own."""
 
     _groups = 1
     _output_axis = 0  # Of the weight.
 
-    def __init__(self, step: Step, source: Value, weight: Value, bias: Value | None, channels: int) -> None:
-        self.step, self.source, self.weight, self.bias, self.channels = step, source, weight, bias, channels
-        self.output = step.outputs[0]
+    def __init__(self, node: Node, source: Value, weight: Value, bias: Value | None, channels: int) -> None:
+        self.node, self.source, self.weight, self.bias, self.channels = node, source, weight, bias, channels
+        self.output = node.outputs[0]
         self._kernel = weight.tensor
         self.places = self.output.shape.numel() // channels  # The numbers in one channel of one row.
 
     def is_channel_wise(self, value: Value) -> bool:
-        """Whether each element of a constant that the step reads feeds just one channel."""
+        """Whether each element of a constant that the node reads feeds just one channel."""
         is_bias = value is self.bias and value.tensor.shape == (self.channels,)
         return (value is self.weight) != is_bias
 
     def struck(
-        self, value: Value, index: Tensor, new: Tensor, clean: Clean, rows: Tensor
+        self, value: Value, index: Tensor, new: Tensor, golden: GoldenRun, rows: Tensor
     ) -> tuple[Tensor, Channel]:
         """The pairs whose output moves when element `index` of the weight or bias is `new`, and how."""
         old, new = value.tensor.take(index)[:, None, None], new[:, None, None]
         if value is self.bias:
             channel, factor, noise = index, torch.ones_like(new), None
         else:
-            channel, factor = self._factors(index, clean, rows)
-            noise = self._rounding(channel, clean, rows)
+            channel, factor = self._factors(index, golden, rows)
+            noise = self._rounding(channel, golden, rows)
         added = ((new - old) * factor).abs_()
         excess = (added if noise is None else added.sub_(noise)).amax((1, 2))
         moved = torch.nonzero(~(excess <= 0))[:, 0]  # A NaN has moved too.
         rows, channel = rows.index_select(0, moved), channel.index_select(0, moved)
         factor, old, new = (part.index_select(0, moved) for part in (factor, old, new))
-        output = Channel.of(clean.grid(self.output, self.channels, self._inner), rows, channel)
+        output = Channel.of(golden.grid(self.output, self.channels, self._inner), rows, channel)
         output.values.sub_(old * factor).add_(new * factor)  # In this order, a lone term is replaced exactly.
         return moved, output
 
-    def _rounding(self, channel: Tensor, clean: Clean, rows: Tensor) -> Tensor | None:
+    def _rounding(self, channel: Tensor, golden: GoldenRun, rows: Tensor) -> Tensor | None:
         """How much of a change to these outputs is lost in rounding, unless finding out would not pay."""
-        if self._groups > 1 or len(rows) < clean.count:
+        if self._groups > 1 or len(rows) < golden.count:
             return None
         distinct, places = _distinct(channel)
         weights = self._kernel.index_select(self._output_axis, distinct).abs()
@@ -72,28 +72,28 @@ class Layer(ABC):
         def magnitude(value: Value) -> Tensor:
             if value is self.bias:
                 return weights.new_zeros(len(distinct))
-            return weights if value is self.weight else clean.whole(value).abs()
+            return weights if value is self.weight else golden.whole(value).abs()
 
-        sums = self.output.layout.first(self.step.run(magnitude, clean.count)[0])
+        sums = self.output.layout.first(self.node.run(magnitude, golden.count)[0])
         allowed = rounding_allowance(self._kernel, self.channels)
-        return sums.reshape(clean.count, -1, len(distinct), self._inner)[rows, :, places] * allowed
+        return sums.reshape(golden.count, -1, len(distinct), self._inner)[rows, :, places] * allowed
 
     @property
     def _inner(self) -> int:
         return 1
 
     @abstractmethod
-    def _factors(self, index: Tensor, clean: Clean, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _factors(self, index: Tensor, golden: GoldenRun, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The channel that each element of the weight feeds, and the inputs that it multiplies there."""
 
     @abstractmethod
-    def spread(self, channel: Channel, clean: Clean, rows: Tensor) -> Tensor | None:
-        """The output when one channel of the source is faulty: the clean one, plus what that adds."""
+    def spread(self, channel: Channel, golden: GoldenRun, rows: Tensor) -> Tensor | None:
+        """The output when one channel of the source is faulty: the golden one, plus what that adds."""
 
 
 class Dense(Layer):
-    def __init__(self, step: Step, source: Value, weight: Value, bias: Value | None, by_output: bool) -> None:
-        super().__init__(step, source, weight, bias, step.outputs[0].shape[-1])
+    def __init__(self, node: Node, source: Value, weight: Value, bias: Value | None, by_output: bool) -> None:
+        super().__init__(node, source, weight, bias, node.outputs[0].shape[-1])
         self._output_axis = 0 if by_output else 1
         self.features = source.shape[-1]
 
@@ -112,25 +112,25 @@ class Dense(Layer):
         major, minor = index // self._kernel.shape[1], index % self._kernel.shape[1]
         return (minor, major) if self._output_axis else (major, minor)
 
-    def _factors(self, index: Tensor, clean: Clean, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _factors(self, index: Tensor, golden: GoldenRun, rows: Tensor) -> tuple[Tensor, Tensor]:
         channel, feature = self.position(index)
-        return channel, clean.grid(self.source, self.features, 1)[rows, :, feature]
+        return channel, golden.grid(self.source, self.features, 1)[rows, :, feature]
 
-    def spread(self, channel: Channel, clean: Clean, rows: Tensor) -> Tensor | None:
+    def spread(self, channel: Channel, golden: GoldenRun, rows: Tensor) -> Tensor | None:
         if channel.count * channel.values.shape[2] != self.features:
             return None
         by_input = self._kernel.movedim(self._output_axis, 1)
         weights = _picked(by_input.unflatten(0, (channel.count, -1)), channel.index)
-        change = channel.values - channel.healthy(self.source, clean, rows)
-        first = self.output.layout.first(clean.read(self.output, rows))
+        change = channel.values - channel.healthy(self.source, golden, rows)
+        first = self.output.layout.first(golden.read(self.output, rows))
         sums = _plus_product(first.reshape(len(rows), -1, self.channels), change, weights, axes=(2,))
         return None if sums is None else self.output.layout.back(sums.reshape(first.shape))
 
 
 class _Convolution(Layer):
-    def __init__(self, step: Step) -> None:
-        source, weight, bias, *_, self._groups = step.args
-        super().__init__(step, source, weight, bias, step.outputs[0].shape[0])
+    def __init__(self, node: Node) -> None:
+        source, weight, bias, *_, self._groups = node.args
+        super().__init__(node, source, weight, bias, node.outputs[0].shape[0])
 
     @property
     def _inner(self) -> int:
@@ -140,7 +140,7 @@ class _Convolution(Layer):
     def _reach(self) -> Tensor:
         """The place in the input for each tap and each place in the output. Padding is one past the end."""
         sizes, kernel = self.source.shape[1:], self._kernel.shape[2:]
-        stride, padding, dilation = self.step.args[3:6]
+        stride, padding, dilation = self.node.args[3:6]
         stride, dilation = (np.resize(setting, len(sizes)) for setting in (stride, dilation))
         if isinstance(padding, str):
             padding = dilation * (np.array(kernel) - 1) // 2 * (padding == "same")
@@ -151,21 +151,21 @@ class _Convolution(Layer):
         inside = ((read >= 0) & (read < sizes)).all(-1)
         return torch.from_numpy(np.where(inside, flat, sizes.numel())).to(self._kernel.device)
 
-    def _factors(self, index: Tensor, clean: Clean, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _factors(self, index: Tensor, golden: GoldenRun, rows: Tensor) -> tuple[Tensor, Tensor]:
         taps, per_group = len(self._reach), self._kernel.shape[1]
         channel = index // (taps * per_group)
         feature = channel // (self.channels // self._groups) * per_group + index // taps % per_group
-        sources = clean.grid(self.source, self.source.shape[0], self.source.shape[1:].numel())
+        sources = golden.grid(self.source, self.source.shape[0], self.source.shape[1:].numel())
         planes = Channel.of(sources, rows, feature).values[:, 0]
         return channel, F.pad(planes, (0, 1)).gather(1, self._reach[index % taps])[:, None]
 
-    def spread(self, channel: Channel, clean: Clean, rows: Tensor) -> Tensor | None:
+    def spread(self, channel: Channel, golden: GoldenRun, rows: Tensor) -> Tensor | None:
         if self._groups > 1 or (channel.count, channel.values.shape[1]) != (self.source.shape[0], 1):
             return None
-        change = (channel.values - channel.healthy(self.source, clean, rows))[:, 0]
+        change = (channel.values - channel.healthy(self.source, golden, rows))[:, 0]
         patches = F.pad(change, (0, 1)).index_select(1, self._reach.flatten()).unflatten(1, self._reach.shape)
         weights = _picked(self._kernel.flatten(2).permute(1, 2, 0), channel.index)
-        last = clean.read(self.output, rows).movedim(1, -1)
+        last = golden.read(self.output, rows).movedim(1, -1)
         sums = _plus_product(last.reshape(len(rows), -1, self.channels), patches.mT, weights, axes=(1, 2))
         return None if sums is None else sums.reshape(last.shape).movedim(-1, 1)
 
@@ -198,26 +198,26 @@ def _plus_product(sums: Tensor, left: Tensor, right: Tensor, axes: tuple[int, ..
     return None if (torch.linalg.vector_norm(sums, dim=axes) < before / 64).any() else sums
 
 
-def layer_of(step: Step) -> Layer | None:
-    """The step as a Layer, if it is one.
+def layer_of(node: Node) -> Layer | None:
+    """The node as a Layer, if it is one.
 
     Half-precision ones are not: adding to their rounded outputs would round twice, and so hide small faults.
     """
-    if step.op in _CONVOLUTIONS:
-        source, weight, bias = step.args[:3]
-        if _suits(step, source, weight, bias) and source.rows == LEADING:
-            return _Convolution(step) if len(source.shape) == weight.tensor.ndim - 1 else None
-    elif step.op in _DENSE and not step.kwargs:
-        *places, by_output = _DENSE[step.op]
-        args: list[Any] = [*step.args, None]
+    if node.op in _CONVOLUTIONS:
+        source, weight, bias = node.args[:3]
+        if _suits(node, source, weight, bias) and source.rows == LEADING:
+            return _Convolution(node) if len(source.shape) == weight.tensor.ndim - 1 else None
+    elif node.op in _DENSE and not node.kwargs:
+        *places, by_output = _DENSE[node.op]
+        args: list[Any] = [*node.args, None]
         source, weight, bias = (args[place] for place in places)
-        if _suits(step, source, weight, bias) and weight.tensor.ndim == 2:
-            return Dense(step, source, weight, bias, by_output)
+        if _suits(node, source, weight, bias) and weight.tensor.ndim == 2:
+            return Dense(node, source, weight, bias, by_output)
     return None
 
 
-def _suits(step: Step, source: Value, weight: Value, bias: Value | None) -> bool:
-    output = step.outputs[0]
+def _suits(node: Node, source: Value, weight: Value, bias: Value | None) -> bool:
+    output = node.outputs[0]
     return (
         output.dtype in (torch.float32, torch.float64)
         and source.rows == output.rows

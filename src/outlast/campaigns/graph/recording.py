@@ -1,4 +1,4 @@
-"""Watching one forward pass, and writing it down as steps that never change a tensor in place.
+"""Watching one forward pass, and writing it down as nodes that never change a tensor in place.
 
 Unlike `torch.export`, this takes milliseconds, imports nothing, and sees the path that the model really runs.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from outlast.campaigns.graph.recurrent import is_stacked, layer_by_layer
-from outlast.campaigns.graph.tape import Step, Value, aten, tap
+from outlast.campaigns.graph.trace import Node, Value, aten, tap
 from outlast.evaluation.audit import Watcher
 from outlast.evaluation.tensors import memory_of, tensors_in
 
@@ -43,24 +43,24 @@ class _Handle:
 
     tensor: Tensor
     memory: _Memory
-    views: tuple[tuple[Step, Value, int], ...]  # Each is a step, the argument viewed, and the output taken.
+    views: tuple[tuple[Node, Value, int], ...]  # Each is a node, the argument viewed, and the output taken.
     base: Value
     value: Value
 
 
 class Recorder(Watcher):
-    """The steps of whatever runs inside `watch`, and what each value `seen` came to."""
+    """The nodes of whatever runs inside `watch`, and what each value `seen` came to."""
 
     inputs: list[Value]
     output: Value
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[Step] = []
+        self.nodes: list[Node] = []
         self.held: list[Value] = []  # Tensors that were there before: weights, buffers and literals.
         self.seen: dict[Value, Tensor] = {}
-        self.decisions: list[tuple[Step, Any]] = []  # Numbers that went to Python, which may branch on them.
-        self.taps: dict[tuple[str, str], list[Step]] = {}
+        self.decisions: list[tuple[Node, Any]] = []  # Numbers that went to Python, which may branch on them.
+        self.taps: dict[tuple[str, str], list[Node]] = {}
         self.refusal: str | None = None
         self._handles: dict[int, _Handle] = {}
         self._live: dict[Value, Tensor] = {}  # Unlike `seen`, these show later writes.
@@ -76,9 +76,9 @@ class Recorder(Watcher):
     def tap(self, key: tuple[str, str], output: Tensor) -> Tensor:
         """Mark a module's output. The model must go on with the tensor returned."""
         copy = output.clone(memory_format=torch.contiguous_format)
-        step = self.steps[-1]
-        step.op, step.kwargs, step.is_view = tap, {}, True
-        self.taps.setdefault(key, []).append(step)
+        node = self.nodes[-1]
+        node.op, node.kwargs, node.is_view = tap, {}, True
+        self.taps.setdefault(key, []).append(node)
         return copy
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,22 +92,22 @@ class Recorder(Watcher):
                 return layer_by_layer(op, args)
         if (place := _example_of_type(op)) is not None:  # Its numbers are not read, so they must not count.
             args = [*args[:place], args[place].new_empty(0), *args[place + 1 :]]
-        step = self._step(op, args, kwargs)
+        node = self._node(op, args, kwargs)
         if _is_unsteady(op, args):
             self.refusal = f"it calls {op.overloadpacket.__name__}, whose result depends on the data's layout"
         written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
         if written == ["self"] and isinstance(args[0], Tensor) and torch.Tag.inplace_view not in op.tags:
-            return self._write(step, args[0], lambda: op(*args, **kwargs))
+            return self._write(node, args[0], lambda: op(*args, **kwargs))
         if written and op is not aten.detach_.default:
             self.refusal = f"it calls {op.__name__}, which changes a tensor's shape or fills one given to it"
         result = op(*args, **kwargs)
         if outputs := tensors_in(result):
-            self._note(step, outputs, tensors_in(args))
+            self._note(node, outputs, tensors_in(args))
         elif result is not None:
-            self.decisions.append((step, result))
+            self.decisions.append((node, result))
         return result
 
-    def _step(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
+    def _node(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
         def described(arg: Any) -> Any:
             if isinstance(arg, list | tuple):
                 return [described(item) for item in arg]
@@ -117,24 +117,24 @@ class Recorder(Watcher):
         if op is aten.squeeze.default:  # Otherwise a batch of one would lose its rows' axis.
             op, args = aten.squeeze.dims, [args[0], [axis for axis, n in enumerate(args[0].shape) if n == 1]]
         keywords = {name: described(arg) for name, arg in kwargs.items()}
-        return Step(_STAND_INS.get(op, op), described([*args, *omitted]), keywords)
+        return Node(_STAND_INS.get(op, op), described([*args, *omitted]), keywords)
 
-    def _note(self, step: Step, outputs: list[Tensor], arguments: list[Tensor]) -> None:
+    def _note(self, node: Node, outputs: list[Tensor], arguments: list[Tensor]) -> None:
         if len(outputs) == 1 and any(outputs[0] is argument for argument in arguments):
             return  # It gave back what it was given, as dropout does.
-        self._add(step, len(outputs))
+        self._add(node, len(outputs))
         sources = {memory_of(argument): argument for argument in reversed(arguments)}
-        for place, (output, value) in enumerate(zip(outputs, step.outputs, strict=True)):
+        for place, (output, value) in enumerate(zip(outputs, node.outputs, strict=True)):
             if (source := sources.get(memory_of(output))) is None:
                 self._adopt(output, value)
                 continue
-            parent, step.is_view = self._handles[id(source)], True
-            views = (*parent.views, (step, parent.value, place))
+            parent, node.is_view = self._handles[id(source)], True
+            views = (*parent.views, (node, parent.value, place))
             self._handles[id(output)] = _Handle(output, parent.memory, views, parent.base, value)
             self._show(parent.memory, value, output)
 
-    def _write(self, step: Step, target: Tensor, act: Callable[[], Any]) -> Any:
-        """An in-place operator becomes a step that makes a new value for the whole piece of memory."""
+    def _write(self, node: Node, target: Tensor, act: Callable[[], Any]) -> Any:
+        """An in-place operator becomes a node that makes a new value for the whole piece of memory."""
         handle = self._handles[id(target)]
         memory = handle.memory
         if memory.value.constant is not None:
@@ -148,11 +148,11 @@ class Recorder(Watcher):
             order = sorted(range(memory.tensor.ndim), key=memory.tensor.stride, reverse=True)
             calls = [(view.op, view.args.index(source), place) for view, source, place in handle.views]
             rest = [[None if arg is source else arg for arg in view.args] for view, source, _ in handle.views]
-            writer = partial(_written_through, step.op, order, calls)
-            step = Step(writer, [memory.value, rest, *step.args[1:]], step.kwargs)
+            writer = partial(_written_through, node.op, order, calls)
+            node = Node(writer, [memory.value, rest, *node.args[1:]], node.kwargs)
         else:
-            step = replace(step, op=_out_of_place(step.op, {self.seen[value].dtype for value in step.inputs}))
-        memory.value = self._add(step, 1)[0]
+            node = replace(node, op=_out_of_place(node.op, {self.seen[value].dtype for value in node.inputs}))
+        memory.value = self._add(node, 1)[0]
         self._show(memory, memory.value, memory.tensor)
         return result
 
@@ -164,16 +164,16 @@ class Recorder(Watcher):
             handle.base = handle.value = handle.memory.value
             for view, source, place in handle.views:
                 args = [handle.value if arg is source else arg for arg in view.args]
-                again = Step(view.op, args, view.kwargs, is_view=True)
+                again = Node(view.op, args, view.kwargs, is_view=True)
                 handle.value = self._add(again, len(view.outputs))[place]
                 for old, new in zip(view.outputs, again.outputs, strict=True):
                     self._show(handle.memory, new, self._live[old])
         return handle.value
 
-    def _add(self, step: Step, outputs: int) -> list[Value]:
-        step.outputs = [Value(step) for _ in range(outputs)]
-        self.steps.append(step)
-        return step.outputs
+    def _add(self, node: Node, outputs: int) -> list[Value]:
+        node.outputs = [Value(node) for _ in range(outputs)]
+        self.nodes.append(node)
+        return node.outputs
 
     def _adopt(self, tensor: Tensor, value: Value) -> Value:
         memory = _Memory(value, tensor)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from outlast.errors import InputError
 from outlast.files.tables.numbers import Notation, as_number, is_number, plain_numbers, unit_of
-from outlast.files.words import Words
+from outlast.files.text import TextColumn
 
 type Mask = NDArray[np.bool_]
 
@@ -77,7 +77,7 @@ class Cells:
         self.require(np.abs(self.numbers) <= _LARGEST, "is not a finite 32-bit number")
         return self.numbers
 
-    def as_words(self) -> Words:
+    def as_words(self) -> TextColumn:
         """The column as names."""
         self.require_values(self.is_empty)
         if not (
@@ -87,7 +87,7 @@ class Cells:
         codes, spellings = _distinct(self.written) if self._is_plain.any() else self._others
         if all(cell.lower() in ("true", "false") for cell in spellings):
             spellings = [cell.title() for cell in spellings]
-        return Words.of(codes, spellings)
+        return TextColumn.of(codes, spellings)
 
     def require_values(self, is_missing: Mask) -> None:
         self.require(~self.is_empty, f"is empty. {_ADVICE}")

@@ -7,7 +7,7 @@ from outlast.errors import InputError
 from outlast.files.tables.cells import NO_NUMBER
 from outlast.files.tables.delimited import Rows
 from outlast.files.tables.numbers import is_number, unit_of
-from outlast.files.words import plain_key, tidy
+from outlast.files.text import plain_key, tidy
 
 _COMMENT_MARKS = ("#", "##", "%", "//", "!")
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from outlast.files.words import narrow
+from outlast.files.text import narrow
 
 SAMPLED_ROWS = 200
 _PLAIN = r"^[-+]?\d+(\.\d*)?([eE][-+]?\d+)?$"

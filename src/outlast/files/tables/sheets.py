@@ -13,7 +13,7 @@ from outlast.files.tables.cells import Cells
 from outlast.files.tables.delimited import first_rows, split
 from outlast.files.tables.header import find_header, has_row_names
 from outlast.files.tables.numbers import Notation, notation_of
-from outlast.files.words import read_utf8, tidy
+from outlast.files.text import read_utf8, tidy
 from outlast.memory_limits import require_memory
 
 _SPACED = (".txt", ".data")  # In these, spaces may separate the cells.

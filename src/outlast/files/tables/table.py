@@ -16,7 +16,7 @@ from outlast.files.tables.cells import Cells, Mask
 from outlast.files.tables.numbers import unit_of
 from outlast.files.tables.sheets import read_sheet
 from outlast.files.tables.totals import totals
-from outlast.files.words import Words, plain_key
+from outlast.files.text import TextColumn, plain_key
 
 _MOST_CATEGORIES = 1000
 _IDENTIFIER = re.compile(r"(.*[ _])?(id|index|idx)|row|nr|no|#|unnamed: 0")
@@ -87,7 +87,9 @@ class Table:
             )
             self.columns = {name: cells.take(~rows) for name, cells in self.columns.items()}
 
-    def pop_target(self, name: str, task: str | None, known: Collection[str] | None) -> Words | NDArray[Any]:
+    def pop_target(
+        self, name: str, task: str | None, known: Collection[str] | None
+    ) -> TextColumn | NDArray[Any]:
         """Take out the target, as names or numbers. `known` are the classes of the model, if there is one."""
         cells = self.columns.pop(name)
         cells.require_values(cells.is_missing)
@@ -137,14 +139,14 @@ class Table:
         )
         return pd.Categorical.from_codes(codes, pd.Index(column.categories))
 
-    def _words(self, cells: Cells) -> Words:
+    def _words(self, cells: Cells) -> TextColumn:
         words = cells.as_words()
         if merged := listing(words.merged, 10):
             self.notes.append(f"In column {cells.name!r}, other spellings of {merged} count as the same.")
         return words
 
 
-def _require_categories(cells: Cells, words: Words) -> None:
+def _require_categories(cells: Cells, words: TextColumn) -> None:
     """Refuse text that hardly repeats: names, dates, or numbers with units."""
     if len(words.names) > min(_MOST_CATEGORIES, max(5, len(words.codes) / 2)):
         cells.refuse(
@@ -153,7 +155,7 @@ def _require_categories(cells: Cells, words: Words) -> None:
         )
 
 
-def _are_mere_numbers(cells: Cells, labels: Words) -> bool:
+def _are_mere_numbers(cells: Cells, labels: TextColumn) -> bool:
     """Whether labels lose nothing as numbers. `1.1` beside `1.10` would, but not `1` beside `1.0`."""
     if np.isnan(cells.numbers).any() or cells.where(unit_of).any():
         return False

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.files.tables.cells import Cells, Mask
-from outlast.files.words import plain_key
+from outlast.files.text import plain_key
 
 _TOTAL = r"((sub-?)?total[se]?|sum|summe|gesamt)"
 _LABEL = re.compile(rf"(?i)\W*((\S+ ){{0,3}}{_TOTAL}|average|avg|mean)\W*")

@@ -16,7 +16,7 @@ from outlast.campaigns.outcomes import CHANGED, NON_FINITE, Judged
 from outlast.errors import InputError
 from outlast.evaluation.model_copy import ModelCopy, checked_task
 from outlast.evaluation.scorer import Scorer
-from outlast.examples import as_data
+from outlast.examples import as_data, named_task
 from outlast.faults.records import Target
 from outlast.heads import finite_rows
 from outlast.modules import evaluating, seeded
@@ -29,7 +29,7 @@ type Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     """The user's model and inputs, their `targets` if they have labels, and the task that judges them.
 
     The engines follow one tensor of outputs, so several heads are packed side by side. `sample` has the
@@ -44,17 +44,17 @@ class Subject:
 
     @classmethod
     @evaluating()
-    def checked(cls, model: nn.Module, inputs: Batch, labels: Batch | None, task: Task) -> Subject:
-        """The subject for a settled task, which is scored by its own rule, as pairs are single rows."""
+    def checked(cls, model: nn.Module, inputs: Batch, labels: Batch | None, task: Task) -> Workload:
+        """The workload for a settled task, which is scored by its own rule, as pairs are single rows."""
         labels, task = labels if task.reads_labels else None, task.without_metric()
         with seeded(0):
-            predict = partial(predicted, stand_in := ModelCopy(model, inputs, task.run), task)
+            predict = partial(predicted, model_copy := ModelCopy(model, inputs, task.run), task)
             sample = batches.take(on_few_rows(predict, inputs), slice(2))
             task.changed(task.answers(sample), task.answers(sample))  # Refuses a task that cannot say.
             if labels is None:
                 return cls(model, inputs, None, task, sample)
             if task.needs_answers(targets := task.targets(inputs, sample, labels)):
-                stand_in.set_apart()
+                model_copy.set_apart()
                 task = Scorer(task, predict, inputs, labels).task
         return cls(model, inputs, targets, task.fitted(targets), sample)
 
@@ -66,15 +66,15 @@ class Subject:
         """The most that a pair can lose or gain."""
         return 1.0 if self.targets is None else max(float(self.task.stakes(self.targets).max()), 1)
 
-    def take(self, rows: Indices) -> Subject:
+    def take(self, rows: Indices) -> Workload:
         """The same model on some of the rows, which are sorted and distinct."""
         is_range = rows[-1] - rows[0] < len(rows)
         chosen = slice(rows[0], rows[-1] + 1) if is_range else torch.from_numpy(rows)
         return replace(self, inputs=batches.take(self.inputs, chosen), targets=self._targets(chosen))
 
-    def outputs(self, stand_in: ModelCopy, inputs: Batch) -> Tensor:
+    def outputs(self, model_copy: ModelCopy, inputs: Batch) -> Tensor:
         """What the task reads of a model's output, packed. The model may write to the inputs."""
-        outputs = self.task.read(stand_in.run(inputs), inputs)
+        outputs = self.task.read(model_copy.run(inputs), inputs)
         heads, usual = batches.tensors(outputs), batches.tensors(self.sample)
         if [each.shape[1:] for each in heads] != [each.shape[1:] for each in usual]:
             raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them.")
@@ -116,6 +116,7 @@ def campaign_arguments(
     """The user's inputs, labels and task, checked against the model."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
+    request = request.or_else(named_task(x))
     if isinstance(x, torch.utils.data.DataLoader):
         x, own_labels = as_data(x, model)
         if labels is not None and own_labels is not None:
@@ -125,10 +126,10 @@ def campaign_arguments(
     return inputs, labels, checked_task(request, model, inputs, labels)
 
 
-def predicted(stand_in: ModelCopy, task: Task, inputs: Batch) -> Any:
+def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:
     """`task.predict`, from the state that the model was given in."""
-    with stand_in.fresh():
-        return task.predict(stand_in.model, inputs)
+    with model_copy.fresh():
+        return task.predict(model_copy.model, inputs)
 
 
 def weight_bytes(model: nn.Module) -> int:

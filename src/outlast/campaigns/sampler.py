@@ -9,7 +9,7 @@ from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import Campaign
 from outlast.campaigns.outcomes import Records
 from outlast.campaigns.population import Population
-from outlast.campaigns.subject import Subject
+from outlast.campaigns.workload import Workload
 from outlast.faults.schedule import Schedule
 from outlast.stats.rates import Floats
 from outlast.stats.strata import Goal, Integers, Survey
@@ -25,24 +25,24 @@ _FAULTS_AT_ONCE, _PAIRS_AT_ONCE = 2**20, 2**24
 
 
 @dataclass(frozen=True)
-class Suspects:
+class WorstFaults:
     """Faults, worst first, and the `harm` that each is thought to do."""
 
     faults: Schedule
     harm: Floats
 
-    def joined_by(self, faults: Schedule, harm: Floats) -> Suspects:
+    def joined_by(self, faults: Schedule, harm: Floats) -> WorstFaults:
         """The worst of these and some more, with no component twice."""
         found = np.argsort(-harm, kind="stable")[: min(8 * _WORST, np.count_nonzero(harm))]
         faults, harm = self.faults + faults[found], np.append(self.harm, harm[found])
         _, distinct = np.unique(faults.failures[["site", "tensor", "index", "bit"]], return_index=True)
         distinct.sort()  # Ties stay in the order that they were met in.
-        return Suspects(faults[distinct], harm[distinct]).ranked()
+        return WorstFaults(faults[distinct], harm[distinct]).ranked()
 
-    def ranked(self) -> Suspects:
+    def ranked(self) -> WorstFaults:
         """The worst few, in order."""
         order = np.argsort(-self.harm, kind="stable")[:_WORST]
-        return Suspects(self.faults[order], self.harm[order])
+        return WorstFaults(self.faults[order], self.harm[order])
 
 
 @dataclass(frozen=True)
@@ -53,17 +53,17 @@ class Findings:
     survey: Survey
     pairs: int
     every_input: bool
-    worst: Suspects  # Their harm is the share of inputs that each was seen to corrupt.
+    worst: WorstFaults  # Their harm is the share of inputs that each was seen to corrupt.
     route: str
     stakes: float  # The unit of what was "lost" and "gained".
 
 
-class Inquiry:
-    """The faults of a population, tried on a subject's inputs."""
+class Sampler:
+    """The faults of a population, tried on a workload's inputs."""
 
-    def __init__(self, campaign: Campaign, population: Population, subject: Subject, seed: int) -> None:
-        self._campaign, self._population, self._rows = campaign, population, np.arange(len(subject))
-        self._stakes = subject.stakes
+    def __init__(self, campaign: Campaign, population: Population, workload: Workload, seed: int) -> None:
+        self._campaign, self._population, self._rows = campaign, population, np.arange(len(workload))
+        self._stakes = workload.stakes
         self._rng = np.random.default_rng(seed)
         self._pairs = 0
         self._start_afresh()
@@ -87,7 +87,7 @@ class Inquiry:
                 self._tally(strata, faults, self._campaign.paired(faults, rows, "Assessing"), is_glimpse=True)
             drawn += len(faults)
         if not every_input:
-            self._rank_suspects()
+            self._rank_worst()
         return self._findings(every_input)
 
     def count(self) -> Findings:
@@ -100,7 +100,7 @@ class Inquiry:
 
     def _start_afresh(self) -> None:
         self._survey = self._population.survey()
-        self._suspects = Suspects(self._population.listed(slice(0, 0))[1], np.empty(0))
+        self._worst = WorstFaults(self._population.listed(slice(0, 0))[1], np.empty(0))
 
     def _tally(self, strata: Integers, faults: Schedule, found: Records, is_glimpse: bool = False) -> None:
         flags, lost = found["flags"], found["lost"] / self._stakes
@@ -111,21 +111,21 @@ class Inquiry:
         harm = shares["sdc"]
         if is_glimpse:  # Of the faults seen once, those from the worst strata are likeliest to be bad.
             harm = harm * self._survey.expected("sdc")[strata]
-        self._suspects = self._suspects.joined_by(faults, harm)
+        self._worst = self._worst.joined_by(faults, harm)
 
-    def _rank_suspects(self) -> None:
+    def _rank_worst(self) -> None:
         """One input says little about a fault, so a twentieth more work goes into ranking the worst."""
-        if faults := self._suspects.faults:
+        if faults := self._worst.faults:
             count = int(np.clip(self._pairs // 20 // len(faults), 1, len(self._rows)))
             rows = np.sort(self._rng.choice(self._rows, count, replace=False))
             corrupted = (self._campaign.crossed(faults, rows, "Ranking")["flags"] & outcomes.CHANGED).sum(1)
             # The input that first showed a fault counts too.
-            self._suspects = Suspects(faults, (corrupted + 1) / (count + 1)).ranked()
+            self._worst = WorstFaults(faults, (corrupted + 1) / (count + 1)).ranked()
 
     def _findings(self, every_input: bool) -> Findings:
         route = self._campaign.route
         return Findings(
-            self._population, self._survey, self._pairs, every_input, self._suspects, route, self._stakes
+            self._population, self._survey, self._pairs, every_input, self._worst, route, self._stakes
         )
 
 

@@ -14,7 +14,7 @@ _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 
 
 @dataclass(frozen=True)
-class Words:
+class TextColumn:
     """A column of text, as a place in `names` for each row."""
 
     codes: NDArray[np.intp]
@@ -22,15 +22,15 @@ class Words:
     merged: tuple[str, ...] = ()  # The names that were also spelled another way.
 
     @staticmethod
-    def of(codes: NDArray[np.intp], spellings: Sequence[str]) -> Words:
-        """Words in alphabetical order. Spellings that differ only in case or spacing become the commonest."""
+    def of(codes: NDArray[np.intp], spellings: Sequence[str]) -> TextColumn:
+        """Names in alphabetical order. Spellings that differ only in case or spacing become the commonest."""
         keys, alike = list(map(plain_key, spellings)), dict[str, list[str]]()
         for index in np.argsort(-np.bincount(codes, minlength=len(keys)), kind="stable").tolist():
             alike.setdefault(keys[index], []).append(tidy(spellings[index]))
         place = {key: place for place, key in enumerate(sorted(alike))}
         places = np.array([place[key] for key in keys], np.intp)
         merged = tuple(alike[key][0] for key in place if len(set(alike[key])) > 1)
-        return Words(places[codes], tuple(alike[key][0] for key in place), merged)
+        return TextColumn(places[codes], tuple(alike[key][0] for key in place), merged)
 
 
 def tidy(text: str) -> str:

@@ -20,7 +20,7 @@ class OperatorError(Exception):
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchLayout:
     """Where a batch's rows lie in a tensor: `axis` holds `outer` × rows × `inner` entries."""
 
     axis: int
@@ -53,16 +53,16 @@ class Rows:
         return self.back(torch.cat([self.first(tensor) for tensor in tensors]))
 
 
-LEADING = Rows(0)
+LEADING = BatchLayout(0)
 
 
 @dataclass(eq=False)
 class Value:
     """A tensor that the model is given, holds or computes. It is never written to once made."""
 
-    step: Step | None = None
+    node: Node | None = None
     constant: Tensor | None = None  # The tensor itself, if it is the same for every batch.
-    rows: Rows | None = None
+    rows: BatchLayout | None = None
     shape: torch.Size = field(default_factory=torch.Size)  # Of one row, as `rows.first` shows it.
     dtype: torch.dtype = torch.float32
     from_weights: bool = False
@@ -95,7 +95,7 @@ class Value:
         return self.tensor if tensor is None else tensor
 
     @property
-    def layout(self) -> Rows:
+    def layout(self) -> BatchLayout:
         """Where the rows lie, for a value that is known to have them."""
         assert self.rows is not None
         return self.rows
@@ -109,7 +109,7 @@ class Size:
 
 
 @dataclass(eq=False)
-class Step:
+class Node:
     """One operator call. `args` follows the operator's schema, with Values and Sizes to be filled in."""
 
     op: Callable[..., Any]
@@ -199,36 +199,36 @@ _ELEMENTWISE = {
 
 
 @dataclass(eq=False)
-class Tape:
-    """The steps that lead from `inputs` to `output`.
+class Trace:
+    """The nodes that lead from `inputs` to `output`.
 
-    `steps` depend on the batch. `folded` ones do not: they have been run, and their outputs are constants.
-    `taps` are the steps at which each watched module put out its result.
+    `nodes` depend on the batch. `folded` ones do not: they have been run, and their outputs are constants.
+    `taps` are the nodes at which each watched module put out its result.
     """
 
     inputs: list[Value]
     output: Value
-    steps: list[Step]
-    folded: list[Step]
-    taps: dict[tuple[str, str], list[Step]]
+    nodes: list[Node]
+    folded: list[Node]
+    taps: dict[tuple[str, str], list[Node]]
 
     def __post_init__(self) -> None:
-        self.readers: dict[Value, list[Step]] = {}
-        for place, step in enumerate(self.steps):
-            step.place = place
-            for value in step.inputs:
-                self.readers.setdefault(value, []).append(step)
-        self.last_read = {value: steps[-1].place for value, steps in self.readers.items()}
-        self.last_read[self.output] = len(self.steps)
+        self.readers: dict[Value, list[Node]] = {}
+        for place, node in enumerate(self.nodes):
+            node.place = place
+            for value in node.inputs:
+                self.readers.setdefault(value, []).append(node)
+        self.last_read = {value: nodes[-1].place for value, nodes in self.readers.items()}
+        self.last_read[self.output] = len(self.nodes)
 
-    def spent_by(self, step: Step) -> list[Value]:
-        """The values of a step that no later one reads."""
-        return [value for value in step.inputs + step.outputs if self.last_read.get(value, -1) <= step.place]
+    def spent_by(self, node: Node) -> list[Value]:
+        """The values of a node that no later one reads."""
+        return [value for value in node.inputs + node.outputs if self.last_read.get(value, -1) <= node.place]
 
     @property
     def row_bytes(self) -> int:
         """The memory that keeping every value takes, for each row."""
-        return sum(value.row_bytes for step in self.steps if not step.is_view for value in step.outputs)
+        return sum(value.row_bytes for node in self.nodes if not node.is_view for value in node.outputs)
 
 
 def _suits_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -254,16 +254,16 @@ def _has_channels_last(arg: Any) -> bool:
 
 
 def tap(tensor: Tensor) -> Tensor:
-    """The operator of a step that only marks a module's output."""
+    """The operator of a node that only marks a module's output."""
     return tensor
 
 
-def lineage(values: Sequence[Value], known: Callable[[Value], bool] = lambda _: False) -> set[Step]:
-    """The steps needed to make `values` from those that are `known`."""
-    steps, pending = set(), list(values)
+def lineage(values: Sequence[Value], known: Callable[[Value], bool] = lambda _: False) -> set[Node]:
+    """The nodes needed to make `values` from those that are `known`."""
+    nodes, pending = set(), list(values)
     while pending:
         value = pending.pop()
-        if value.step is not None and value.step not in steps and not known(value):
-            steps.add(value.step)
-            pending += value.step.inputs
-    return steps
+        if value.node is not None and value.node not in nodes and not known(value):
+            nodes.add(value.node)
+            pending += value.node.inputs
+    return nodes

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -11,8 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import outlast
-from outlast.campaigns.subject import Subject
-from outlast.campaigns.twin import Twin
+from outlast.evaluation.model_copy import ModelCopy
 
 HARMFUL = outlast.BitFlip([22, 24, 25, 30, 31])
 
@@ -54,9 +54,11 @@ def test_faults_reach_a_copy_as_they_reach_the_original(alter, route, monkeypatc
 
 def test_only_a_weight_that_is_written_to_is_copied():
     model = mlp()
-    twin = Twin(Subject.checked(model, torch.randn(3, 6), None, "class", None))
-    twin.own("0.weight")
-    shared = [name for name, own in model.named_parameters() if twin.state[name].data_ptr() == own.data_ptr()]
+    clone = ModelCopy(model, torch.randn(3, 6))
+    clone.own("0.weight")
+    shared = [
+        name for name, own in model.named_parameters() if clone.state[name].data_ptr() == own.data_ptr()
+    ]
     assert shared == ["0.bias", "2.weight", "2.bias"]
 
 
@@ -101,6 +103,34 @@ def test_each_fault_meets_the_model_as_given_and_the_original_stays_so(kind):
     assert all(value.equal(before[name]) for name, value in model.state_dict().items())
 
 
+class Leaky(nn.Module):
+    """It is cleared through a list on its class, which no copy is in."""
+
+    instances: ClassVar[list] = []
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("charge", torch.zeros(6))
+        self.instances.append(self)
+
+    def forward(self, x):
+        self.charge = self.charge + x.mean(0)
+        return x + self.charge
+
+
+@pytest.mark.parametrize("call", [outlast.assess, outlast.sweep])
+def test_a_copy_that_answers_otherwise_than_the_original_is_refused(call):
+    def clear(*_):
+        for neuron in Leaky.instances:
+            neuron.charge = torch.zeros(6)
+
+    model, x = nn.Sequential(nn.Linear(6, 6), Leaky()).requires_grad_(False), torch.randn(20, 6)
+    model.register_forward_pre_hook(clear)
+    assert model(x).equal(model(x))
+    with pytest.raises(outlast.InputError, match="answers differently from the original"):
+        call(model, x, "dead", jobs=SERIAL)
+
+
 def test_a_campaign_under_autocast_sees_each_fault(monkeypatch):
     monkeypatch.undo()
     model, x = nn.Linear(2, 2, bias=False), torch.tensor([[2.0, 1.0]])
@@ -142,8 +172,8 @@ def test_a_model_that_no_fault_could_be_blamed_in_is_refused():
             return nn.functional.linear(x, original.weight)
 
     original, x = Disguised(6, 4), torch.randn(20, 6)
-    for model, message in [(Jittery(6, 4), "one call to the next"), (original, "original's weights")]:
+    for model, message in [(Jittery(6, 4), "answers differently"), (original, "original's weights")]:
         with pytest.raises(outlast.InputError, match=message):
             outlast.assess(model, x, jobs=SERIAL)
-    with pytest.raises(outlast.InputError, match=r"fails on these inputs.*shapes"):
+    with pytest.raises(outlast.InputError, match=r"cannot take these inputs.*shapes"):
         outlast.assess(mlp(), torch.randn(20, 5))
