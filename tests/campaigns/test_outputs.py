@@ -88,7 +88,8 @@ def test_a_pair_has_changed_if_the_length_of_its_text_has():
     options = {"prediction": lambda healthy, faulty: (healthy != faulty).any(1), "jobs": SERIAL}
     changed = outlast.replay(model, x, sign_flips(model, "weight"), **options).changed
     assert np.flatnonzero(changed).tolist() == [5, 6]  # The first makes it shorter, and the second longer.
-    assert outlast.sweep(model, x, "dead", rates=[0, 1], runs=1, **options).scores.tolist() == [[1, 0]]
+    with pytest.raises(outlast.InputError, match="`read` that pads"):
+        outlast.sweep(model, x, "dead", rates=[1], runs=1, **options)
     for call in (outlast.assess, outlast.sweep):
         with pytest.raises(outlast.InputError, match="Pass task"):
             call(model, x)
@@ -143,8 +144,9 @@ def test_a_configuration_says_that_each_label_stands_alone(hf):
     crossed = with_each_sign_flipped(model, name, lambda m: ((m(x).logits > 0) != said).any(1))
     assert crossed.any()
     np.testing.assert_array_equal(outlast.replay(model, x, sign_flips(model, name)).changed, crossed)
-    labels = (said ^ (torch.arange(4) == 0)).float()
-    assert outlast.sweep(model, x, rates=[0], runs=1, labels=labels).healthy == pytest.approx(0.75)
+    labels = torch.tensor([[1.0, 1.0, 0.0, 0.0]] * 7 + [[0.0, 1.0, 1.0, 0.0]] * 3)
+    accuracy = (said == labels).float().mean().item()
+    assert outlast.sweep(model, x, rates=[0], runs=1, labels=labels).healthy == pytest.approx(accuracy)
 
 
 @pytest.fixture

@@ -47,8 +47,11 @@ pixels, residuals = outlast.Segmentation(), Residuals(tolerance=0.5)
 # The options that keep each command short, and where its answer has the healthy model's score.
 SCORING = {
     "sweep": ("--rates 0.5", lambda answer: answer["healthy"]),
-    "harden": ("--fraction 0.2 --methods guard-weights", lambda answer: answer["before"]["healthy"]["value"]),
-    "lifetime": ("--strategies single --horizon 640", lambda answer: answer["healthy"]["value"]),
+    "harden": ("--fraction 0.2 --methods guard-weights", lambda answer: answer["before"]["clean"]["value"]),
+    "lifetime": (
+        "--strategies single --horizon 640",
+        lambda answer: answer["strategies"]["single"]["healthy_score"],
+    ),
 }
 
 
@@ -104,8 +107,8 @@ def test_an_autoencoder_is_scored_by_the_users_function(command, auroc):
 def test_assess_judges_by_the_task_and_says_that_the_metric_has_no_part(miou, auroc):
     dead = "--fault dead --exhaustive"
     answer = run(f"assess maps.npz --model own.py:segmenter --task segmentation --metric miou {dead}")
-    # A dead diagonal link turns its class into class 0: three right pixels of six, over nine links.
-    assert (answer["sdc"]["value"], answer["accuracy_lost"]["value"]) == pytest.approx((2 / 9, 1 / 6 / 9 * 3))
+    # Of nine links, two turn a class into class 0, which between them spoils three pixels of six.
+    assert (answer["sdc"]["value"], answer["accuracy_lost"]["value"]) == pytest.approx((2 / 9, 3 / 6 / 9))
     assert any("miou" in sentence for sentence in answer["assumptions"])
 
     own = "--model own.py:autoencoder --task own.py:residuals --metric own.py:auroc"

@@ -1,5 +1,4 @@
 import json
-import pickle
 
 import numpy as np
 import pytest
@@ -7,12 +6,12 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from outlast import BitFlip, Exactly, InputError, Wear
-from outlast.copying import copied, pickled
+from outlast import BitFlip, Exactly, InputError, Jobs, Wear, harden
+from outlast.copying import copied
 from outlast.files.data import load_data
 from outlast.files.models import load_model
 from outlast.files.saved import load, save
-from outlast.hardening.methods import hardened
+from outlast.jobs.shipping import pack, unpack
 
 transformers = pytest.importorskip("transformers")
 
@@ -49,7 +48,9 @@ def test_text_labels_follow_the_models_own_order(folder):
 def test_a_hardened_model_loads_back_with_its_tokenizer(folder):
     plain = load_model(str(folder / "model"))
     inputs = load_data(folder / "lines.txt", model=plain).inputs
-    model = hardened(plain, "spare-bits+guard-activations", Wear(BitFlip(), when=Exactly(1)), inputs)
+    rows = {name: values.repeat(7, 1) for name, values in inputs.items()}
+    wear = Wear(BitFlip(), when=Exactly(1))
+    model = harden(plain, rows, wear, "spare-bits+guard-activations", runs=2, jobs=Jobs(1)).model
     save(model, folder / "hard.safetensors")
     loaded = load_model(str(folder / "hard.safetensors"))
     again = load_data(folder / "lines.txt", model=loaded).inputs
@@ -86,7 +87,7 @@ def test_a_model_that_has_given_its_hidden_states_gives_them_again(folder, way):
     save(model, path)
     twin = {
         "copied": lambda: copied(model),
-        "pickled": lambda: pickle.loads(pickled(model)),
+        "pickled": lambda: unpack(pack(model)),
         "saved": lambda: load(path),
         "saved with like": lambda: load(path, like=model),
     }[way]()

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from outlast import BitFlip, Exactly, InputError, Wear
+from outlast import BitFlip, Exactly, InputError, Jobs, Wear, harden
 from outlast.checksums import write_checked
 from outlast.cluster.cluster import Cluster
 from outlast.files.data import load_data
@@ -17,7 +17,6 @@ from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.saved import load, save
 from outlast.files.scaling import scaled
 from outlast.hardening.description import describe
-from outlast.hardening.methods import hardened
 from outlast.heads import heads_of
 from outlast.modules import seeded
 
@@ -40,7 +39,8 @@ def perceptron():
 
 
 def protected(model, methods="spare-bits+guard-weights+guard-activations"):
-    return hardened(model, methods, Wear(BitFlip(), when=Exactly(1)), X)
+    rows, wear = X.repeat(7, 1), Wear(BitFlip(), when=Exactly(1))
+    return harden(model, rows, wear, methods, task="classification", runs=2, jobs=Jobs(1)).model
 
 
 def tied():

@@ -317,7 +317,7 @@ def test_a_users_model_takes_numbered_labels_as_its_own_indices(read):
     assert read(text, model=nn.Linear(2, 10)).targets.tolist() == [7, 3, 7, 3]
     with pytest.raises(InputError, match="gives 2 outputs a row, but the labels need 8"):
         read(text, model=nn.Linear(2, 2))
-    with pytest.raises(InputError, match=r"cannot take this data, whose rows are \(2,\)"):
+    with pytest.raises(InputError, match=r"cannot take these inputs, whose rows are \[2\]"):
         read(text, model=nn.Linear(3, 10))
 
 

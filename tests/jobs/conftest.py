@@ -17,7 +17,7 @@ def _tests_travel_by_value(request):
 @pytest.fixture
 def away(monkeypatch):
     """Leave every task to the other processes, which a short job would otherwise not wait for."""
-    share, take, shared = local.Local._share, local._Round.take, []
+    share, take, shared = local.Local._share, local._PendingCalls.take, []
 
     def share_all(self, round_):
         share(self, round_)
@@ -29,4 +29,4 @@ def away(monkeypatch):
 
     monkeypatch.setattr(local, "_HEAD_START", 0)
     monkeypatch.setattr(local.Local, "_share", share_all)
-    monkeypatch.setattr(local._Round, "take", take_unless_shared)
+    monkeypatch.setattr(local._PendingCalls, "take", take_unless_shared)

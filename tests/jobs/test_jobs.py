@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 
-from outlast import InputError, sweep
+from outlast import InputError, memory_limits, sweep
 from outlast.jobs.jobs import Jobs
 from outlast.jobs.store import read_result, write_result
 
@@ -346,7 +346,7 @@ def test_a_job_too_large_is_refused_before_it_is_prepared():
 
 @pytest.mark.usefixtures("away")
 def test_fewer_workers_start_where_more_would_not_fit():
-    with Jobs(2).start(identity, None, {}, worker_bytes=capacity.memory_limit() * 2 // 3) as pool:
+    with Jobs(2).start(identity, None, {}, worker_bytes=memory_limits.memory_limit() * 2 // 3) as pool:
         assert set(column(pool.map(lambda *_: {"pid": os.getpid()}, range(4), "Testing"), "pid")) == {
             os.getpid()
         }
@@ -361,9 +361,9 @@ def test_a_containers_cap_is_the_limit(tmp_path, monkeypatch, membership, file):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("1000\n")
     (tmp_path / "memory.max").write_text("max\n")
-    monkeypatch.setattr(capacity, "_GROUPS", tmp_path)
-    monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "cgroup")
-    assert capacity.memory_limit() == 0
+    monkeypatch.setattr(memory_limits, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory_limits, "_MEMBERSHIP", tmp_path / "cgroup")
+    assert memory_limits.memory_limit() == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -373,7 +373,7 @@ def test_a_ulimit_is_the_limit(kind, used):
     before = process.rlimit(kind)
     process.rlimit(kind, (getattr(process.memory_info(), used) + 200_000_000, before[1]))
     try:
-        limit = capacity.memory_limit()
+        limit = memory_limits.memory_limit()
     finally:
         process.rlimit(kind, before)
     assert limit == pytest.approx(200_000_000, rel=0.05)

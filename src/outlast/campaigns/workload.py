@@ -75,14 +75,10 @@ class Workload:
     def outputs(self, model_copy: ModelCopy, inputs: Batch) -> Tensor:
         """What the task reads of a model's output, packed. The model may write to the inputs."""
         outputs = self.task.read(model_copy.run(inputs), inputs)
-        heads, usual = batches.tensors(outputs), batches.tensors(self.sample)
-        if [each.shape[1:] for each in heads] != [each.shape[1:] for each in usual]:
-            raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them.")
-        return (
-            outputs
-            if isinstance(outputs, Tensor)
-            else torch.cat([each.reshape(len(each), -1) for each in heads], 1)
-        )
+        require_shaped_like(self.sample, outputs)
+        if isinstance(outputs, Tensor):
+            return outputs
+        return torch.cat([each.reshape(len(each), -1) for each in batches.tensors(outputs)], 1)
 
     def reference(self, healthy: Tensor) -> Any:
         """What is kept of the healthy outputs to compare others with."""
@@ -96,9 +92,8 @@ class Workload:
         flags = (self.task.changed(reference, answers) | is_broken) * CHANGED + is_broken * NON_FINITE
         if (targets := self._targets(rows)) is None:
             return flags.to(torch.uint8), None
-        return flags.to(torch.uint8), self.task.errors(answers, targets) - self.task.errors(
-            reference, targets
-        )
+        lost = self.task.errors(answers, targets) - self.task.errors(reference, targets)
+        return flags.to(torch.uint8), lost
 
     def _unpacked(self, outputs: Tensor) -> Any:
         if isinstance(self.sample, Tensor):
@@ -130,6 +125,13 @@ def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:
     """`task.predict`, from the state that the model was given in."""
     with model_copy.fresh():
         return task.predict(model_copy.model, inputs)
+
+
+def require_shaped_like(sample: Batch, outputs: Batch) -> None:
+    """Refuse outputs whose rows cannot be compared with those of the healthy `sample`."""
+    usual, found = ([each.shape[1:] for each in batches.tensors(batch)] for batch in (sample, outputs))
+    if found != usual:
+        raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them all alike.")
 
 
 def weight_bytes(model: nn.Module) -> int:
