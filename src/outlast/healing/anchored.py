@@ -76,7 +76,8 @@ class Anchored(Repair):
         """Outputs far beyond the healthy range lead to mending, and are then left out if they can be."""
         outputs = super().member_outputs(inputs)
         heads = heads_of(outputs) if self._limits else {}
-        if all(within(heads[name], limit) for name, limit in self._limits.items()):
+        limited = (name for name in self._limits if name in heads and heads[name].numel())
+        if all(within(heads[name], self._limits[name]) for name in limited):
             return outputs
         if self._optimiser.mend():
             self._clock["due"] = (0,) * self.cluster.runs

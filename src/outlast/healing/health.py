@@ -42,7 +42,8 @@ def health_of(repair: Anchored, labels: Any, served: Recent, drop: float) -> Hea
     if repair.task.has_metric or labels is not None:
         scored = repair.task if repair.task.has_metric else task
         metric, likely = _lost_by_score(scored, inputs, labels, recorded, outputs)
-        lost = likely
+        # The rule of three: a few anchors that all still pass do not show that nothing is lost.
+        lost = Estimate(likely.value, likely.low, max(likely.high, 3 / batches.count(inputs)))
     else:
         targets = task.targets(inputs, recorded, None)
         rows = task.regret(outputs, recorded, targets).clamp(max=1e6).cpu().numpy()
