@@ -34,7 +34,8 @@ def evaluate(model: nn.Module, data: Any, task: TaskLike = None) -> Score:
 
     >>> import outlast, torch
     >>> x = torch.tensor([[2.0, 1.0], [1.0, 2.0], [0.0, 1.0], [3.0, 1.0]])
-    >>> score = outlast.evaluate(torch.nn.Identity(), (x, [0, 1, 1, 1]), outlast.Classification(balanced=False))
+    >>> task = outlast.Classification(balanced=False)
+    >>> score = outlast.evaluate(torch.nn.Identity(), (x, [0, 1, 1, 1]), task)
     >>> score.value, score.metric
     (0.75, 'accuracy')
     """

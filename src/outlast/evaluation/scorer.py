@@ -18,12 +18,13 @@ from outlast.heads import finite_rows
 from outlast.memory_limits import require_memory
 from outlast.stats.estimate import Estimate, mean_of
 from outlast.stats.rates import Floats, share_of
-from outlast.tasks.task import DISAGREEMENT, DROP, Task
+from outlast.tasks.task import DISAGREEMENT, DROP, Task, UnreadableError
 
 type Predict = Callable[[Batch], Any]  # From inputs to what the task reads.
 
 Z = 1.959964  # Standard errors to either end of a 95% interval.
 _RESAMPLES = 20
+_STUDENT = 2.085963  # Takes the place of Z for a variance that rests on so few.
 
 
 @dataclass(frozen=True)
@@ -68,19 +69,16 @@ class Scorer:
             kept.append(outputs if task.has_metric else task.answers(outputs))
             if labels is None:
                 targets.append(task.targets(batch, outputs, None))
-        whole = batches.concatenate(kept)
+        whole = _joined(kept)
         self.targets = batches.concatenate(targets) if targets else task.targets(inputs, self.sample, labels)
         answers = task.answers(whole) if task.has_metric else whole
         self.task = task.fitted(self.targets, answers, DISAGREEMENT if labels is None else drop)
         self.name = self.task.score_name(labelled=labels is not None)
 
         if task.has_metric:
-            self.constant = self._chance(whole)
-            self.worst = min(self.constant, 0.0)
+            self.constant, self.worst = self._chance_and_worst(whole, drop)
             self.healthy = self._kept(self._by_metric(whole))
-            if not (
-                may_be_damaged or math.isfinite(self._metric(whole, self.targets, math.nan, strictly=True))
-            ):
+            if not (may_be_damaged or math.isfinite(self.healthy.score)):
                 raise InputError(f"The metric {self.name} is not a finite number for the healthy model.")
         else:
             self.stakes = _array(self.task.stakes(self.targets))
@@ -100,7 +98,7 @@ class Scorer:
         """The score on all rows."""
         parts = batches.slices(self.rows, self._batch_size)
         if self.task.has_metric:
-            outputs = batches.concatenate([predict(batches.take(self.inputs, rows)) for rows in parts])
+            outputs = _joined([predict(batches.take(self.inputs, rows)) for rows in parts])
             return self._by_metric(outputs)
         return self.measurement(np.concatenate([self._errors(predict, rows) for rows in parts]))
 
@@ -141,11 +139,19 @@ class Scorer:
         answers = self.task.answers(predict(batches.take(self.inputs, rows)))
         return _array(self.task.errors(answers, batches.take(self.targets, rows)))
 
-    def _chance(self, outputs: Any) -> float:
-        """The metric's score when each row gets another's output."""
-        others = batches.take(outputs, torch.from_numpy(np.random.default_rng(0).permutation(self.rows)))
-        chance = self._metric(others, self.targets, worst=math.nan, strictly=True)
-        return -math.inf if math.isnan(chance) else chance
+    def _chance_and_worst(self, outputs: Any, drop: float) -> tuple[float, float]:
+        """The metric when each row gets another's output, and what a row that is not finite counts as."""
+        rows = finite_rows(outputs).nonzero()[:, 0]
+        if not len(rows):
+            return -math.inf, -math.inf
+        targets = batches.take(self.targets, rows)
+        shuffled = rows[torch.from_numpy(np.random.default_rng(0).permutation(len(rows)))]
+        own, chance = (
+            self._metric(batches.take(outputs, k), targets, -math.inf, strictly=True)
+            for k in (rows, shuffled)
+        )
+        # Whatever the metric's scale, a model that gives only NaN must have lost more than the drop.
+        return chance, min(0.0, own - 2 * drop, own if chance == -math.inf else chance)
 
     def _by_metric(self, outputs: Any) -> Measurement:
         score = self._metric(outputs, self.targets, self.worst)
@@ -158,7 +164,8 @@ class Scorer:
             scores = [
                 self._metric(batches.take(outputs, k), batches.take(self.targets, k), math.nan) for k in picks
             ]
-            return np.nan_to_num(np.subtract(scores, score), posinf=0, neginf=0) / math.sqrt(_RESAMPLES)
+            deviations: Floats = np.nan_to_num([each - score for each in scores], posinf=0, neginf=0)
+            return deviations * (_STUDENT / Z / math.sqrt(_RESAMPLES))
 
         return Measurement(score, by_bootstrap)
 
@@ -187,6 +194,12 @@ class Scorer:
 def rows_variance(deviations: Floats) -> float:
     """What the mean of some runs' scores owes to the choice of rows, given `[runs, deviations]`."""
     return float(np.square(deviations.mean(0)).sum())
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len({tuple(each.shape[1:] for each in batches.tensors(part)) for part in parts}) > 1:
+        raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them all alike.")
+    return batches.concatenate(parts)
 
 
 def _array(values: torch.Tensor) -> Floats:

@@ -13,6 +13,7 @@ from outlast.heads import heads_of, is_from_transformers
 from outlast.tasks.classification import Classification, MultiLabel, NextToken, Segmentation
 from outlast.tasks.comparison import Comparison
 from outlast.tasks.metrics import Metric
+from outlast.tasks.padding import UNLABELLED
 from outlast.tasks.regression import Regression
 from outlast.tasks.several import Heads
 from outlast.tasks.task import Task
@@ -30,15 +31,7 @@ _PREDICTIONS: dict[str, Any] = {
     "logit": MultiLabel(probabilities=False),
     "probability": MultiLabel(probabilities=True),
 }
-# Hugging Face's classes by the ends of their names, and the `problem_type` of their configuration.
-_PRETRAINED: dict[str, type[Task]] = {
-    "ForCausalLM": NextToken,
-    "LMHeadModel": NextToken,
-    "ForSemanticSegmentation": Segmentation,
-    "ForMaskedLM": Classification,
-    "ForMultipleChoice": Classification,
-    "Classification": Classification,
-}
+# By the `problem_type` of a Hugging Face classifier's configuration.
 _PROBLEMS: dict[Any, type[Task]] = {"multi_label_classification": MultiLabel, "regression": Regression}
 
 type Prediction = str | Callable[[Tensor, Tensor], Tensor]
@@ -69,6 +62,8 @@ class Request:
             return Request(_PREDICTIONS[prediction])
         if isinstance(task, Mapping | tuple | list):
             return Request(Heads(task))
+        if isinstance(task, type):
+            raise InputError(f"Pass a task, not its class: task={task.__name__}().")
         if not (task is None or isinstance(task, Task)):
             require_choice("task", task, TASKS)
         return Request(task)  # type: ignore[arg-type]
@@ -93,13 +88,13 @@ class Request:
         elif self.tolerance is not None:
             task = Regression(tolerance=self.tolerance)
             task = task if len(heads) == 1 else Heads(dict.fromkeys(heads_of(output), task))
-        elif self.task == "classification" and len(heads) == 1 and getattr(heads[0], "ndim", 0) > 3:
+        elif self.task == "classification" and len(heads) == 1 and _are_class_maps(heads[0], labels):
             task = Segmentation()
         elif self.task is None:
             task = default_task(model, output, labels, needs_labels)
         else:
             task = TASKS[self.task]()
-        return task if self.metric is None else task.with_metric(self.metric)
+        return task if self.metric is None else task.replaced(metric=self.metric)
 
 
 def default_task(model: nn.Module, output: Any, labels: Batch | None, needs_labels: bool = False) -> Task:
@@ -120,8 +115,8 @@ def default_task(model: nn.Module, output: Any, labels: Batch | None, needs_labe
     targets = "no labels" if labels is None else "these labels"
     raise InputError(
         f"With {targets}, nothing says what the model's {name or 'outputs'} of shape {row} mean. Pass task "
-        "(--task): outlast.Classification(), MultiLabel(), Segmentation(), NextToken(), or Regression(), which "
-        "takes a tolerance or a metric of your own."
+        "(--task): outlast.Classification(), MultiLabel(), Segmentation(), NextToken(), or Regression(), "
+        "which takes a tolerance or a metric of your own."
     )
 
 
@@ -131,21 +126,34 @@ def declared_task(model: nn.Module, output: Any) -> Task | None:
         if (schema := vars(module).get("outlast_schema")) and (schema[1] or schema[2]):
             return Classification() if schema[2] else Regression()
         # A wrapper may do anything to a pretrained model's output, unless it hands that on.
-        if hasattr(module, "save_pretrained") and (module is member or is_from_transformers(output)):
+        if hasattr(module, "can_generate") and (module is member or is_from_transformers(output)):
             return _pretrained_task(module)
     return None
 
 
 def _pretrained_task(model: Any) -> Task | None:
-    names = [kind.__name__ for kind in type(model).__mro__]
-    kind = next((kind for end, kind in _PRETRAINED.items() if any(n.endswith(end) for n in names)), None)
-    if model.config.is_encoder_decoder and model.can_generate():
-        return Classification()  # Its labels are not shifted: its inputs are.
-    if kind is Classification and names[0].endswith("Classification"):
+    def is_a(*endings: str) -> bool:
+        return any(kind.__name__.endswith(endings) for kind in type(model).__mro__)
+
+    config = model.config
+    if model.can_generate() or is_a("ForCausalLM", "LMHeadModel"):
+        # An encoder-decoder's labels are not shifted: its inputs are.
+        return Classification() if getattr(config, "is_encoder_decoder", False) else NextToken()
+    if is_a("ForSemanticSegmentation"):
+        return Segmentation(ignore_index=getattr(config, "semantic_loss_ignore_index", UNLABELLED))
+    if is_a("Classification"):
         # As in its own loss, a single output is a regression unless the configuration says otherwise.
-        unsaid = "regression" if model.config.num_labels == 1 else None
-        kind = _PROBLEMS.get(getattr(model.config, "problem_type", None) or unsaid, kind)
-    return None if kind is None else kind()
+        unsaid = "regression" if config.num_labels == 1 else None
+        return _PROBLEMS.get(getattr(config, "problem_type", None) or unsaid, Classification)()
+    return Classification() if is_a("ForMaskedLM", "ForMultipleChoice") else None
+
+
+def _are_class_maps(outputs: Any, labels: Batch | None) -> bool:
+    """The name "classification" covers them too."""
+    if not isinstance(outputs, Tensor):
+        return False
+    plain = _plain_case(outputs, labels) if isinstance(labels, Tensor) else None
+    return outputs.ndim > 3 or isinstance(plain, Segmentation)
 
 
 def _plain_case(outputs: Tensor, labels: Tensor) -> Task | None:

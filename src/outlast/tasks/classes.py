@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from outlast.batches import Batch
 from outlast.errors import InputError
 from outlast.heads import finite_along
-from outlast.tasks.metrics import is_from_torchmetrics, metric_value
-from outlast.tasks.named_metrics import NamedMetric
+from outlast.tasks.class_metrics import NamedMetric, torchmetrics_value
+from outlast.tasks.metrics import is_from_torchmetrics
 from outlast.tasks.padding import UNLABELLED, Padded
 from outlast.tasks.task import DROP, any_in_row, by_row, require_fit
 
@@ -55,14 +55,11 @@ class Classes(Padded):
             )
         if self.probabilities is not None:
             return self
-        if (
-            not squashed
-            and self.by_class(outputs).shape[-1] == 1
-            and 0 <= outputs.min() <= outputs.max() <= 1
-        ):
+        is_lone = self.by_class(outputs).shape[-1] == 1  # Only then does the answer depend on it.
+        if is_lone and not squashed and 0 <= outputs.min() <= outputs.max() <= 1:
             raise InputError(
-                "The outputs lie between 0 and 1, but the model does not end in a sigmoid. Say what they are: "
-                f"task=outlast.{self}(probabilities=True), or False for logits."
+                "The outputs lie between 0 and 1, but the model does not end in a sigmoid. Say what they "
+                f"are: task=outlast.{self}(probabilities=True), or False for logits."
             )
         return self.replaced(probabilities=bool(squashed))
 
@@ -92,8 +89,9 @@ class Classes(Padded):
         classes, known = max(scores.shape[-1], 2), (labels != self.ignore_index) & ~labels.isnan()
         if (wrong := known & ((labels < 0) | (labels >= classes) | (labels % 1 != 0))).any():
             raise InputError(
-                f"The model has {classes} classes, numbered from 0, but a target is {labels[wrong][0]:g}. For "
-                f"real values pass task=outlast.Regression(); to leave a class out, {self}(ignore_index=...)."
+                f"The model has {classes} classes, numbered from 0, but a target is {labels[wrong][0]:g}. "
+                "For real values pass task=outlast.Regression(); to leave a class out, "
+                f"{self}(ignore_index=...)."
             )
         return torch.where(known, labels, UNLABELLED).long()
 
@@ -102,7 +100,8 @@ class Classes(Padded):
         counts, balanced = targets[known].bincount(minlength=2).float(), self.balanced
         commonest = float(counts.max() / counts.sum())
         if balanced is None and answers is not None and _LOPSIDED <= commonest < 1:
-            balanced = commonest >= float((answers == targets)[known].float().mean()) - drop or None
+            floor = float((answers == targets)[known].float().mean()) - drop
+            balanced = commonest >= floor - 1e-6 or None  # A tie counts as working, whatever the rounding.
         totals = counts * counts.count_nonzero() if balanced else counts.sum()[None]
         weights = len(targets) / totals.where(totals > 0, totals.max().clamp(min=1))
         return self.replaced(balanced=balanced, _weights=F.pad(weights, (0, 1)))
@@ -130,20 +129,12 @@ class Classes(Padded):
 
     def score(self, outputs: Tensor, targets: Tensor) -> float:
         if isinstance(self.metric, NamedMetric):
-            known = targets != UNLABELLED
-            return self.metric(self._logits(outputs).softmax(-1)[known], targets[known])
-        if self.metric is None:
-            return super().score(outputs, targets)
-        targets = targets.where(targets != UNLABELLED, self.ignore_index)
+            return self.metric(self._logits(outputs), targets)
         if is_from_torchmetrics(self.metric):
-            outputs, targets = self.for_torchmetrics(outputs, targets)
-        return metric_value(self.metric, outputs, targets)
-
-    def for_torchmetrics(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The layout that its classification metrics take: probabilities, with classes on axis 1."""
-        chances = self._logits(outputs).softmax(-1)
-        is_binary = self.by_class(outputs).shape[-1] == 1 or type(self.metric).__name__.startswith("Binary")
-        return chances[..., -1] if is_binary else chances.movedim(-1, 1), targets
+            return torchmetrics_value(self.metric, self._logits(outputs), targets)
+        if self.metric is not None:
+            targets = targets.where(targets != UNLABELLED, self.ignore_index)
+        return super().score(outputs, targets)
 
     def score_name(self, labelled: bool) -> str:
         return "balanced " * bool(self.balanced and self.metric is None) + super().score_name(labelled)
@@ -164,6 +155,11 @@ class Classes(Padded):
 
     def divergence(self, outputs: Tensor, healthy: Tensor) -> Tensor:
         return self._divergence(self._softened(outputs), self._softened(healthy))
+
+    def imitation_loss(self, outputs: Tensor, healthy: Tensor) -> Tensor:
+        """Not softened: a network under faults has no capacity to spare for the losing classes."""
+        found, wanted = (self._logits(each).log_softmax(-1) for each in (outputs, healthy))
+        return self._divergence(found, wanted) / _TEMPERATURE**2
 
     def spread(self, healthy: Tensor) -> float:
         wanted = self._softened(healthy)
@@ -193,5 +189,7 @@ class Classes(Padded):
         return self._weights.to(targets.device)[targets.clamp(-1, len(self._weights) - 2)]
 
     def _hint(self, outputs: Tensor) -> str:
-        other = "outlast.Segmentation() has them on axis 1, and Classification() on the last"
-        return f"Give a class for each answer. Among the axes of {list(outputs.shape[1:])}, {other}."
+        return (
+            f"Give a class for each answer. Of rows {list(outputs.shape[1:])}, task=outlast.Segmentation() "
+            "reads the first axis as classes, and Classification() the last."
+        )

@@ -43,8 +43,8 @@ class Classification(Classes):
     def settled(self, outputs: Tensor, inputs: Batch, squashed: frozenset[str]) -> Self:
         if outputs.ndim > 3:
             raise InputError(
-                f"Classification reads [rows, classes] or [rows, positions, classes]; got {list(outputs.shape)}. "
-                "For class maps pass task=outlast.Segmentation()."
+                "Classification reads [rows, classes] or [rows, positions, classes]; got "
+                f"{list(outputs.shape)}. For class maps pass task=outlast.Segmentation()."
             )
         return super().settled(outputs, inputs, squashed)
 
@@ -80,7 +80,7 @@ class MultiLabel(Classes):
 class Segmentation(Classes):
     """One class to each pixel, voxel or time step, scored by the share that are right.
 
-    Outputs are `[rows, classes, ...]`, and targets `[rows, ...]`. The arguments are those of `Classification`.
+    Outputs are `[rows, classes, ...]`, and targets `[rows, ...]`. Its arguments are `Classification`'s.
     """
 
     padded: bool = False
@@ -92,19 +92,6 @@ class Segmentation(Classes):
         if outputs.ndim < 3:
             raise InputError(f"Segmentation reads [rows, classes, ...]; got {list(outputs.shape)}.")
         return super().settled(outputs, inputs, squashed)
-
-    def for_torchmetrics(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Its segmentation metrics declare an `input_format`."""
-        if (layout := getattr(self.metric, "input_format", None)) is None:
-            return super().for_torchmetrics(outputs, targets)
-        answers, classes = self.answers(outputs), self.scores(outputs).shape[-1]
-
-        def one_hot(maps: Tensor) -> Tensor:
-            return F.one_hot(maps, classes).movedim(-1, 1)
-
-        return answers if layout == "index" else one_hot(answers), one_hot(
-            targets
-        ) if layout == "one-hot" else targets
 
     @property
     def changed_if(self) -> str:
@@ -145,11 +132,6 @@ class NextToken(Classes):
         if labels is None or self.last:
             return text
         return self.without_padding(F.pad(text[:, 1:], (0, 1), value=UNLABELLED), inputs, outputs)
-
-    def for_torchmetrics(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Its text metrics, such as Perplexity, take the logits as they come."""
-        is_for_text = ".text." in type(self.metric).__module__
-        return (self._logits(outputs), targets) if is_for_text else super().for_torchmetrics(outputs, targets)
 
     @property
     def changed_if(self) -> str:

@@ -11,7 +11,7 @@ from outlast.errors import InputError, require_positive
 from outlast.heads import finite_rows
 from outlast.tasks.metrics import is_from_torchmetrics
 from outlast.tasks.padding import Padded
-from outlast.tasks.task import DROP, any_in_row, by_row, require_fit
+from outlast.tasks.task import DROP, any_in_row, by_row, require_fit, squeezed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,7 @@ class Regression(Padded):
     tolerance: float | None = None
     units: Literal["each", "shared"] | int = "each"
     _gains: Tensor = field(init=False, repr=False, compare=False, default=torch.ones(()))
+    _blame: Tensor = field(init=False, repr=False, compare=False, default=torch.ones(()))
     _means: Tensor = field(init=False, repr=False, compare=False, default=torch.zeros(()))
 
     def __post_init__(self) -> None:
@@ -63,7 +64,8 @@ class Regression(Padded):
                 "Real values change a little under almost any fault. Say how far one may move: pass a "
                 "tolerance, or task=outlast.Regression(tolerance=...)."
             )
-        return any_in_row((faulty - healthy).abs() > self.tolerance)
+        # Unsigned outputs would wrap round in a plain difference.
+        return any_in_row(faulty.maximum(healthy) - faulty.minimum(healthy) > self.tolerance)
 
     @property
     def changed_if(self) -> str:
@@ -86,11 +88,17 @@ class Regression(Padded):
         variances, sizes = self._pooled(squares), self._pooled(means.square())
         varies = variances > sizes * torch.finfo(targets.dtype).eps ** 2
         if not varies.any():
-            return self.replaced(_gains=torch.ones(()), _means=means.to(targets))
+            return self.replaced(_gains=torch.ones(()), _means=means.to(targets), _blame=torch.ones(()))
         # A constant has no variance, but must not be free to go wrong.
         variances = variances.where(varies, sizes.nan_to_num(0).clamp(min=variances[varies].mean()))
         gains = (variances * (squares / variances).nansum() / len(values)).rsqrt()
-        return self.replaced(_gains=gains.to(targets), _means=means.to(targets))
+        blame = torch.ones(())
+        if answers is not None:
+            # Chance moves R² through an output's variance only as far as that output has errors.
+            missed = (self._pooled((answers.cpu() - values).square_()) / variances).nan_to_num(0)
+            total = (missed * gains.square() * squares).nansum() / len(values)
+            blame = missed / total if 0 < total < torch.inf else blame
+        return self.replaced(_gains=gains.to(targets), _means=means.to(targets), _blame=blame.to(targets))
 
     def errors(self, answers: Tensor, targets: Tensor) -> Tensor:
         if self.tolerance is not None:
@@ -98,10 +106,13 @@ class Regression(Padded):
         return self.loss(answers, targets).nan_to_num(torch.inf, torch.inf)
 
     def stakes(self, targets: Tensor) -> Tensor:
-        return super().stakes(targets) if self.tolerance is not None else self.loss(self._means, targets)
+        if self.tolerance is not None:
+            return super().stakes(targets)
+        return self._squares((self._means - targets).nan_to_num(0) * self._blame.sqrt())
 
     def score(self, outputs: Tensor, targets: Any) -> float:
-        if is_from_torchmetrics(self.metric) and outputs.numel() == targets.numel():
+        is_alike = isinstance(targets, Tensor) and squeezed(outputs.shape) == squeezed(targets.shape)
+        if is_alike and is_from_torchmetrics(self.metric):
             outputs = outputs.reshape(targets.shape)
         return super().score(outputs, targets)
 
@@ -121,8 +132,9 @@ class Regression(Padded):
     def _squares(self, differences: Tensor) -> Tensor:
         if self.units == "each" and self._gains.ndim and differences.shape[1:] != self._gains.shape[1:]:
             raise InputError(
-                f"Rows of {list(differences.shape[1:])} outputs follow rows of {list(self._gains.shape[1:])}. "
-                "Say which axis has the channels: task=outlast.Regression(units=-1)."
+                f"Rows of {list(differences.shape[1:])} outputs follow rows of "
+                f"{list(self._gains.shape[1:])}. Say which axis has the channels: "
+                "task=outlast.Regression(units=-1)."
             )
         return by_row((differences * self._gains).square())
 

@@ -48,11 +48,9 @@ class Heads(Task):
         vars(self).update(tasks=chosen, ignored=tuple(name for name in named if name not in chosen))
 
     def read(self, output: Any, inputs: Batch) -> Named:
-        heads = heads_of(output)
-        judged = [
-            name for name in heads if not any(f"{name}.".startswith(f"{each}.") for each in self.ignored)
-        ]
-        if set(judged) != self.tasks.keys():
+        is_unwrapped = isinstance(output, Tensor) and len(self.tasks) == 1  # As a cluster gives one head.
+        heads = dict.fromkeys(self.tasks, output) if is_unwrapped else heads_of(output)
+        if self._judged(heads).keys() != self.tasks.keys():
             raise UnreadableError(
                 f"The model's outputs are {listing(map(repr, heads))}, and the tasks are for "
                 f"{listing(map(repr, self.tasks))}. Give each output a task, or None to leave it out."
@@ -77,12 +75,7 @@ class Heads(Task):
     def targets(self, inputs: Batch, outputs: Named, labels: Any) -> Any:
         if self.metric is not None and labels is not None:
             return labels
-        given = {} if labels is None else heads_of(labels)
-        if labels is not None and given.keys() != self.tasks.keys():
-            raise InputError(
-                f"Give labels for each of the heads {listing(map(repr, self.tasks))}, in the form of the task, "
-                "or give none."
-            )
+        given = {} if labels is None else self._labels_by_head(labels)
         return {n: task.targets(inputs, outputs[n], given.get(n)) for n, task in self.tasks.items()}
 
     def fitted(self, targets: Named, answers: Named | None = None, drop: float = DROP) -> Self:
@@ -138,6 +131,9 @@ class Heads(Task):
     def divergence(self, outputs: Named, healthy: Named) -> Tensor:
         return self._mean("divergence", outputs, healthy)
 
+    def imitation_loss(self, outputs: Named, healthy: Named) -> Tensor:
+        return self._mean("imitation_loss", outputs, healthy)
+
     def spread(self, healthy: Named) -> float:
         return fmean(self._each("spread", healthy).values())
 
@@ -166,6 +162,20 @@ class Heads(Task):
     def __str__(self) -> str:
         named = [f"{name}: {task}" for name, task in self.tasks.items()]
         return listing([*named, *(f"{name}: left out" for name in self.ignored)])
+
+    def _judged(self, heads: Named) -> Named:
+        left_out = tuple(f"{name}." for name in self.ignored)
+        return {name: head for name, head in heads.items() if not f"{name}.".startswith(left_out)}
+
+    def _labels_by_head(self, labels: Any) -> Named:
+        if isinstance(labels, Tensor) and len(self.tasks) == 1:
+            return dict.fromkeys(self.tasks, labels)
+        if (given := self._judged(heads_of(labels))).keys() != self.tasks.keys():
+            raise InputError(
+                f"Give labels for each of the heads {listing(map(repr, self.tasks))}, in the form of the "
+                "task, or give none."
+            )
+        return given
 
     def _each(self, method: str, *arguments: Named) -> Named:
         """What each head's task makes of its own part of the arguments."""

@@ -24,7 +24,7 @@ class UnreadableError(InputError):
     """An output is not what the task reads."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Task(ABC):
     """What a model's outputs mean. It is the only code that reads them.
 
@@ -51,7 +51,7 @@ class Task(ABC):
         return forward(model, inputs)
 
     def read(self, output: Any, inputs: Batch) -> Any:
-        """That as a tensor, or a dict of them, with a row for each input. Pad what varies in length."""
+        """That as a tensor, or a dict of them, with a row for each input, padded to a fixed shape."""
         heads = heads_of(output)
         if len(heads) != 1 or not isinstance(only := next(iter(heads.values())), Tensor):
             raise UnreadableError(_several(heads, output))
@@ -76,7 +76,7 @@ class Task(ABC):
     # Comparing
 
     def answers(self, outputs: Any) -> Any:
-        """What the outputs say, such as classes. It is all that is kept of the healthy model's."""
+        """What the outputs say, such as classes. A NaN must give an answer that is never right."""
         return outputs
 
     @abstractmethod
@@ -145,12 +145,6 @@ class Task(ABC):
         """False if labels are for the metric alone, and may be anything."""
         return self.metric is None
 
-    def with_metric(self, metric: Any) -> Self:
-        """The task under the user's score."""
-        task = self.replaced(metric=metric)
-        task.__post_init__()
-        return task
-
     def without_metric(self) -> Self:
         """The task under its own score."""
         return self.replaced(metric=None)
@@ -165,13 +159,17 @@ class Task(ABC):
         """For each row, a smooth loss that is 0 where the outputs say what the healthy ones do."""
         raise InputError(f"{type(self).__name__} has no `divergence`, which hardening and healing train on.")
 
+    def imitation_loss(self, outputs: Any, healthy: Any) -> Tensor:
+        """For each row, what hardening trains on in place of `loss` when it has no labels."""
+        return self.divergence(outputs, healthy)
+
     def spread(self, healthy: Any) -> float:
         """The mean divergence of an answer that ignores the input."""
         others = batches.each(lambda each: each.roll(1, 0), healthy)
         return float(self.divergence(others, healthy).mean()) / 2
 
     def activations(self, outputs: Any, targets: Any = None) -> Any:
-        """The outputs on the scale of their targets, as the papers train them; or those that meet `targets`."""
+        """The outputs on the scale of their targets, as the papers train them, or the ideal ones."""
         return outputs if targets is None else targets
 
     @property
@@ -194,9 +192,10 @@ class Task(ABC):
         }
 
     def replaced(self, **changes: Any) -> Self:
-        """A copy with other values."""
+        """A checked copy with other values."""
         task = copy.copy(self)
         vars(task).update(changes)
+        task.__post_init__()
         return task
 
     def __str__(self) -> str:
@@ -227,10 +226,12 @@ def squeezed(shape: torch.Size) -> list[int]:
 
 
 def _several(heads: dict[str, Any], output: Any) -> str:
+    own = "To read it in a way of your own, pass a subclass of outlast.Task with a `read`."
     if len(heads) < 2:
-        return f"The model returned {type(output).__name__}, which holds no tensor."
+        return f"The model returned {type(output).__name__}, which holds no tensor. {own}"
     example = ", ".join(f"{name!r}: ..." for name in list(heads)[:3])
     return (
-        f"The model has several outputs: {listing(heads)}. Give each a task, such as outlast.Classification() "
-        f"or outlast.Regression(), or None to leave it out: task={{{example}}}."
+        f"The model has several outputs: {listing(heads)}. Give each a task, such as "
+        f"outlast.Classification() or outlast.Regression(), or None to leave it out: task={{{example}}}. "
+        + own
     )
