@@ -10,11 +10,10 @@ import workloads
 from torch import nn
 
 import outlast
-from outlast import calling
 from outlast.hardening.description import storage_bytes
-from outlast.hardening.methods import hardened
+from outlast.hardening.method import Context
+from outlast.hardening.methods import applied, as_methods
 from outlast.hardening.scrubbing import advance
-from outlast.scores import Scorer
 from outlast.stats.estimate import mean_of
 
 RECIPES = ["plain", "secded", "secded+guard-weights", "secded+scrub", "guard-weights", "spare-bits"]
@@ -27,7 +26,8 @@ def flips(rate):
 
 
 def protected(model, recipe, x):
-    return model if recipe == "plain" else hardened(model, recipe, flips(0.01), x, horizon=HORIZON)
+    context = Context(flips(0.01), HORIZON, x, None, outlast.Classification())
+    return model if recipe == "plain" else applied(model, as_methods(recipe), context)
 
 
 def accuracy(options):
@@ -35,10 +35,9 @@ def accuracy(options):
     plain, (x, y) = workloads.cnn().to(dtype), workloads.fashion("test")
     x, y = x[: options.rows].to(dtype), y[: options.rows]
     x = x.to(memory_format=torch.channels_last)
-    scorer = Scorer(y, calling.predict(plain, x, 128))
 
     def score(model):
-        return 100 * float(scorer(calling.predict(model, x, 128)))
+        return 100 * outlast.evaluate(model, (x, y), outlast.Classification()).value
 
     def damaged_score(model, rate, run):
         model = copy.deepcopy(model)

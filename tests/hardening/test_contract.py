@@ -6,13 +6,14 @@ import pickle
 
 import pytest
 import torch
+from hardening.shortcuts import hardened, logits, predict
 from torch import nn
 
-from outlast import BitFlip, Exactly, Wear, calling, damage
+from outlast import BitFlip, Exactly, Wear, damage
 from outlast.hardening.description import attach, describe
 from outlast.hardening.learning import Resample, Retrain
 from outlast.hardening.memory import unsealed
-from outlast.hardening.methods import METHODS, hardened
+from outlast.hardening.methods import METHODS
 from outlast.modules import seeded
 
 RECIPES = {name: [name] for name in METHODS} | {
@@ -86,25 +87,25 @@ def test_a_method_gives_an_ordinary_copy(architecture, method):
     assert same_state(tough.state_dict(), again.state_dict())
     assert describe(tough) or not same_state(tough.state_dict(), state)
 
-    outputs = calling.predict(tough, x)
+    outputs = predict(tough, x)
     if not METHODS[method].learns:
-        torch.testing.assert_close(outputs, calling.predict(model, x), atol=0.02, rtol=0)
+        torch.testing.assert_close(outputs, predict(model, x), atol=0.02, rtol=0)
     rebuilt = build(architecture)[0]
     attach(rebuilt, json.loads(json.dumps(describe(tough))))
     rebuilt.load_state_dict(tough.state_dict())
     flips = Wear(BitFlip(), "parameters", Exactly(fraction=0.003)).sample(tough)
     with damage(tough, flips):
-        damaged = calling.predict(tough, x)
+        damaged = predict(tough, x)
     for twin in (rebuilt, copy.deepcopy(tough), pickle.loads(pickle.dumps(tough))):
-        assert torch.equal(calling.predict(twin, x), outputs)
+        assert torch.equal(predict(twin, x), outputs)
         with damage(twin, flips):
-            torch.testing.assert_close(calling.predict(twin, x), damaged, atol=0, rtol=0, equal_nan=True)
+            torch.testing.assert_close(predict(twin, x), damaged, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("method", RECIPES)
 def test_a_method_keeps_to_the_chosen_layers(method):
     model, x = build("convolutional")
-    tough = hardened(model, RECIPES[method], DEAD, x, horizon=1000, layers="4")
+    tough = hardened(model, RECIPES[method], DEAD, x, horizon=1000, layers=("4",))
     assert same_state(tough[:4].state_dict(), model[:4].state_dict())
     assert not describe(tough[:4])
     assert all(parameter.requires_grad for parameter in tough[:4].parameters())
@@ -116,25 +117,25 @@ def test_a_method_keeps_to_the_chosen_layers(method):
 def test_a_code_reaches_every_use_of_every_weight(architecture, code):
     model, x = build(architecture)
     tough = hardened(model, code, DEAD, x)
-    healthy = calling.predict(tough, x)
+    healthy = predict(tough, x)
     for parameter in tough.parameters():
         if parameter.is_floating_point():
             parameter.data.view(torch.int32).bitwise_xor_(1 << 30)
-    torch.testing.assert_close(calling.predict(tough, x), healthy)
+    torch.testing.assert_close(predict(tough, x), healthy)
     model.load_state_dict(tough.state_dict(), strict=False)
-    assert not torch.allclose(calling.predict(model, x), healthy)
+    assert not torch.allclose(predict(model, x), healthy)
 
 
 @pytest.mark.parametrize("architecture", MODELS)
 def test_an_exported_program_still_corrects(architecture):
     model, x = build(architecture)
     tough = hardened(model, EVERYTHING, DEAD, x, horizon=1000)
-    healthy = calling.predict(tough, x)
+    healthy = predict(tough, x)
     program = torch.export.export(tough, *(((), x) if isinstance(x, dict) else ((x,), {}))).module()
     for parameter in program.parameters():
         parameter.data.view(torch.int32).bitwise_xor_(1 << 30 | 1 << 23)
-    torch.testing.assert_close(calling.call(program, x), healthy)
-    torch.testing.assert_close(calling.predict(tough, x), healthy)
+    torch.testing.assert_close(logits(program, x), healthy)
+    torch.testing.assert_close(predict(tough, x), healthy)
 
 
 def test_onnx_gives_the_same_answers_and_keeps_the_guards():
@@ -149,9 +150,7 @@ def test_onnx_gives_the_same_answers_and_keeps_the_guards():
     session = runtime.InferenceSession(exported.model_proto.SerializeToString())
     for inputs in (x, x * 1e6):
         (outputs,) = session.run(None, {session.get_inputs()[0].name: inputs.numpy()})
-        torch.testing.assert_close(
-            torch.tensor(outputs), calling.predict(tough, inputs), atol=1e-4, rtol=1e-3
-        )
+        torch.testing.assert_close(torch.tensor(outputs), predict(tough, inputs), atol=1e-4, rtol=1e-3)
 
 
 def test_a_language_model_stays_tied_and_generates():
@@ -169,17 +168,17 @@ def test_a_language_model_stays_tied_and_generates():
 def test_methods_compose_in_either_order(order):
     model, x = build("attention")
     tough = hardened(model, order, DEAD, x, horizon=1000)
-    healthy = calling.predict(tough, x)
+    healthy = predict(tough, x)
     with damage(tough, Wear("bitflip", "parameters", Exactly(fraction=0.005)).sample(tough)):
-        torch.testing.assert_close(calling.predict(tough, x), healthy, atol=0.2, rtol=0)
+        torch.testing.assert_close(predict(tough, x), healthy, atol=0.2, rtol=0)
     model.load_state_dict(tough.state_dict())  # Sound words are the weights, and need no decoder.
-    torch.testing.assert_close(calling.predict(model, x), healthy, atol=0.2, rtol=0)
+    torch.testing.assert_close(predict(model, x), healthy, atol=0.2, rtol=0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_hardened_model_corrects_on_a_gpu():
     model, x = build("convolutional")
     tough = hardened(model, EVERYTHING, DEAD, x, horizon=1000)
-    healthy = calling.predict(tough, x)
+    healthy = predict(tough, x)
     tough.cuda()[4].weight.data.view(torch.int32).bitwise_xor_(1 << 30)
-    torch.testing.assert_close(calling.predict(tough, x.cuda()).cpu(), healthy, atol=0.01, rtol=0)
+    torch.testing.assert_close(predict(tough, x.cuda()).cpu(), healthy, atol=0.01, rtol=0)

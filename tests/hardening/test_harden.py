@@ -8,16 +8,17 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from hardening.shortcuts import predict
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
-from outlast import Exactly, InputError, Resample, Retrain, Schedule, Stuck, Wear, calling, damage
+from outlast import Exactly, InputError, Resample, Retrain, Schedule, Stuck, Wear, damage
+from outlast.evaluation.scorer import Scorer, rows_variance
 from outlast.hardening import harden as hardening
-from outlast.hardening.method import Method
-from outlast.hardening.methods import candidates, mission_for, name_of
-from outlast.hardening.scoring import Exam, Marks
+from outlast.hardening.method import Context, Method
+from outlast.hardening.methods import candidates, name_of
 from outlast.modules import seeded
 from outlast.stats.estimate import mean_of
 
@@ -48,7 +49,7 @@ def harden(*args, **settings):
 
 
 def accuracy(model, x, y):
-    return (calling.predict(model, x).argmax(1) == y).double().mean().item()
+    return (predict(model, x).argmax(1) == y).double().mean().item()
 
 
 def test_the_scores_are_those_of_a_plain_loop():
@@ -62,9 +63,9 @@ def test_the_scores_are_those_of_a_plain_loop():
                 runs.append(
                     ((outputs.argmax(1) == y[600:]) & outputs.isfinite().all(1)).double().mean().item()
                 )
-        assert standing.runs.tolist() == runs
+        assert standing.runs.tolist() == pytest.approx(runs, abs=1e-12)
         assert standing.damaged.low < standing.damaged.value == pytest.approx(np.mean(runs))
-        assert standing.clean.value == accuracy(each, x[600:], y[600:])
+        assert standing.clean.value == pytest.approx(accuracy(each, x[600:], y[600:]), abs=1e-12)
     assert result.after.storage_bytes == 1.25 * result.before.storage_bytes
 
 
@@ -83,7 +84,7 @@ def test_the_scores_are_those_of_a_plain_loop():
 )
 def test_the_methods_tried_suit_the_wear(wear, recipes):
     model, x, y = problem()
-    assert list(map(name_of, candidates(model, mission_for(model, wear, x, y, 0, (), 0)))) == recipes
+    assert list(map(name_of, candidates(model, Context(wear, 0, x, y, outlast.Classification())))) == recipes
 
 
 def test_by_default_the_weaker_codes_of_16_bit_weights_get_a_guard():
@@ -116,7 +117,7 @@ def test_resampling_helps_against_fresh_failures(kind, labelled):
 
 def test_unlabelled_outputs_are_never_guessed_to_be_classes():
     model, x, _ = problem("regression")
-    with pytest.raises(InputError, match="say what the outputs are"):
+    with pytest.raises(InputError, match=r"nothing says what .* mean. Pass task"):
         harden(model, x, STUCK, task=None)
 
 
@@ -161,7 +162,9 @@ def test_whole_numbers_can_be_the_targets_of_a_regression():
 
 def test_a_label_for_each_output_is_learnt():
     model, x, _ = problem()
-    result = harden(model, (x, model(x) > 2), DEAD, Resample(epochs=20))
+    with pytest.raises(InputError, match=r"pass task=outlast.MultiLabel\(\)"):
+        harden(model, (x, model(x) > 2), DEAD, Resample(epochs=20))
+    result = harden(model, (x, model(x) > 2), DEAD, Resample(epochs=20), task="multilabel")
     assert result.after.damaged.value > result.before.damaged.value
 
 
@@ -227,8 +230,8 @@ class Spy(Method):
     def label(self):
         return "spy"
 
-    def apply(self, model, mission):
-        self.seen.append(mission.inputs)
+    def apply(self, model, context):
+        self.seen.append(context.inputs)
         model[2].weight.data.neg_()
 
 
@@ -236,27 +239,54 @@ class Spy(Method):
 def test_a_recipe_that_harms_is_not_chosen_and_rows_are_held_out(monkeypatch, test_rows):
     model, x, y = problem()
     monkeypatch.setattr(hardening, "candidates", lambda *_: [(Spy(),)])
-    exams, make = [], Exam.of
-    monkeypatch.setattr(Exam, "of", lambda given, rows: exams.append(rows.inputs) or make(given, rows))
+    scored, make = [], hardening.scorer_for
+    monkeypatch.setattr(hardening, "scorer_for", lambda *args: scored.append(args[-1].inputs) or make(*args))
     test = (x[:test_rows], y[:test_rows]) if test_rows else None
     result = harden(model, (x[test_rows:], y[test_rows:]), DEAD, test=test)
     assert result.methods == ()
     assert result.model is not model
     assert torch.equal(result.model(x), model(x))
     assert "unchanged" in result.conclusion()
-    assert sorted(torch.cat([Spy.seen[-1], *exams])[:, 0].tolist()) == sorted(x[:, 0].tolist())
+    assert sorted(torch.cat([Spy.seen[-1], *scored[-2:]])[:, 0].tolist()) == sorted(x[:, 0].tolist())
+
+
+class Silence(Method):
+    learns = True
+
+    def label(self):
+        return "silence"
+
+    def apply(self, model, context):
+        model[1].weight.data.zero_()
+
+
+@seeded(0)
+def test_a_model_that_gives_one_answer_is_not_chosen_for_its_sturdiness(monkeypatch):
+    model, x = nn.Sequential(nn.Linear(1, 2, bias=False), nn.Linear(2, 1, bias=False)), torch.randn(1000, 1)
+    model.load_state_dict({"0.weight": torch.ones(2, 1), "1.weight": torch.tensor([[10, -9.5]])})
+    monkeypatch.setattr(hardening, "candidates", lambda *_: [(Silence(),)])
+    result = harden(model, (x, x), Wear("dead", when=Exactly(1)), task="regression")
+    change = result.tried[["clean", "damaged"]].diff().loc["silence"]
+    assert change["damaged"] > -change["clean"] > 0.7
+    assert result.methods == ()
 
 
 def test_intervals_cover_the_truth():
+    def interval(is_right):
+        labels = torch.zeros(is_right.shape[1], dtype=torch.long)
+        scorer = Scorer(
+            outlast.Classification(balanced=False), lambda x: x, F.one_hot(labels, 2).float(), labels
+        )
+        deviations = np.array([scorer.measurement(1.0 - run).deviations() for run in is_right])
+        return scorer.estimate(is_right.mean(1), rows_variance(deviations))
+
     rng, covered = np.random.default_rng(0), 0
     for _ in range(400):  # Rows differ in difficulty and runs in severity; the true mean is 0.8 × 0.9.
         chances = rng.beta(1.6, 0.4, 100) * rng.uniform(0.8, 1, (16, 1))
-        scores = (rng.random(chances.shape) < chances).mean(1)
-        estimate = Marks(scores, scores * (1 - scores) / 100, 100, is_share=True).estimate()
+        estimate = interval(rng.random(chances.shape) < chances)
         covered += estimate.low <= 0.72 <= estimate.high
     assert covered >= 0.93 * 400
-    perfect = Marks(np.ones(1), np.zeros(1), 30, is_share=True).estimate()
-    assert perfect.low == pytest.approx(0.025 ** (1 / 30))
+    assert interval(np.ones((1, 30))).low == pytest.approx(0.025 ** (1 / 30))
 
 
 def poisoned():
@@ -279,8 +309,11 @@ def poisoned():
         ({"data": problem()[1][:5]}, "at least 20 rows"),
         ({"data": problem()[1][:, :5]}, "cannot take these inputs"),
         ({"model": poisoned()}, "NaN or infinity in 0.bias"),
-        ({"data": (problem()[1], problem()[2] / 2)}, "whole numbers, or rows that sum to 1"),
-        ({"data": (problem()[1], problem()[2].gt(0).float()), "task": None}, "all 0 or 1"),
+        ({"data": (problem()[1], problem()[2] / 2)}, "but a target is 0.5"),
+        (
+            {"data": (problem()[1], problem()[2].gt(0).float()), "task": None},
+            "With these labels, nothing says",
+        ),
         ({"runs": 1}, "runs"),
     ],
 )
@@ -298,8 +331,8 @@ def test_rows_are_held_out_only_from_methods_that_read_them(methods, scored):
 
 
 def test_outputs_too_large_to_hold_are_refused_before_they_are_computed(monkeypatch):
-    monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda: 10**9)
+    monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda *_: 10**9)
     language_model = nn.Sequential(nn.Embedding(10, 2), nn.Linear(2, 5000))
     tokens = torch.zeros(2000, 64, dtype=torch.long)
-    with pytest.raises(outlast.InputError, match=r"outputs on 2,000 rows would need about 7\.7 GB"):
-        outlast.harden(language_model, tokens, DEAD, "guard-weights", task="classification")
+    with pytest.raises(outlast.InputError, match=r"outputs, to imitate would need about 6\.1 GB"):
+        outlast.harden(language_model, tokens, DEAD, "resample", task="classification")

@@ -10,6 +10,7 @@ from threading import Event
 import pandas as pd
 import pytest
 import torch
+from hardening.shortcuts import hardened
 from torch import nn
 from torch.nn.utils import prune
 
@@ -18,7 +19,6 @@ from outlast.copying import copied
 from outlast.hardening.description import attach, describe, storage_bytes
 from outlast.hardening.guards import GuardWeights
 from outlast.hardening.memory import unsealed
-from outlast.hardening.methods import hardened
 from outlast.hardening.scrubbing import Scrub, advance, scrub
 from outlast.modules import seeded
 

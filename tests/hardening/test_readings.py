@@ -6,12 +6,13 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from hardening.shortcuts import predict
 from sklearn.metrics import balanced_accuracy_score, recall_score
 from torch import nn
 from torch.nn import functional as F
 
 import outlast
-from outlast import Exactly, InputError, Resample, Retrain, Wear, calling, damage
+from outlast import Exactly, InputError, Resample, Retrain, Wear, damage
 from outlast.modules import seeded
 
 DEAD = Wear("dead", when=Exactly(fraction=0.15))
@@ -22,9 +23,11 @@ def harden(model, data, method=None, wear=DEAD, **settings):
     return outlast.harden(model, data, wear, method or Resample(epochs=15), runs=4, jobs=ALONE, **settings)
 
 
-def lifetime(model, data, *strategies):
+def lifetime(model, data, *strategies, task=None):
     wear = Wear("dead", when=Exactly(fraction=0.6))
-    return outlast.lifetime(model, data, wear, strategies=strategies, horizon=6400, runs=3, jobs=ALONE)
+    return outlast.lifetime(
+        model, data, wear, strategies=strategies, task=task, horizon=6400, runs=3, jobs=ALONE
+    )
 
 
 def fitted(model, x, y, loss):
@@ -39,7 +42,7 @@ def dense(outputs):
 def under_damage(model, x):
     for seed in range(12):
         with damage(model, DEAD.sample(model, seed=seed)):
-            yield calling.predict(model, x)
+            yield predict(model, x)
 
 
 @cache
@@ -112,10 +115,9 @@ def test_a_rare_class_is_found_even_if_the_scored_rows_lack_it():
     )
 
 
-@pytest.mark.parametrize("task", ["multilabel", "classification"])
-def test_several_labels_to_a_row_survive_hardening_without_labels(task):
+def test_several_labels_to_a_row_survive_hardening_without_labels():
     model, x, y = labeller()
-    tough = harden(model, x, task=task).model
+    tough = harden(model, x, task="multilabel").model
     before, after = (
         np.mean([((outputs > 0) == y).double().mean() for outputs in under_damage(each, x)])
         for each in (model, tough)
@@ -127,18 +129,22 @@ def test_several_labels_to_a_row_survive_hardening_without_labels(task):
 @pytest.mark.parametrize("written", [torch.Tensor.float, torch.Tensor.long])
 def test_lifetime_heals_and_hardens_several_labels_to_a_row(written):
     model, x, y = labeller()
-    life = lifetime(model, (x, written(y)), "single", "heal-1", "harden")
+    with pytest.raises(InputError, match="MultiLabel"):
+        lifetime(model, (x, written(y)), "single")
+    life = lifetime(model, (x, written(y)), "single", "heal-1", "harden", task="multilabel")
     assert life.settings.reference == pytest.approx(((model(x) > 0) == y).double().mean().item(), abs=0.01)
     assert life["heal-1"].life.value > 2 * life["single"].life.value
     assert life["harden"].healthy_score > life.settings.reference - 0.05
-    assert "task='multilabel'" in life.conclusion()
+    assert "MultiLabel" in " ".join(life.assumptions())
 
 
-def test_lifetime_keeps_a_fit_to_zeros_and_ones_a_regression():
+def test_a_fit_to_zeros_and_ones_is_a_regression_only_if_the_task_says_so():
     _, x, y = labeller()
     with seeded(0):
         model, *_ = fitted(dense(4), x, y, "squared")
-    assert lifetime(model, (x, y), "single").settings.score == "R²"
+    with pytest.raises(InputError, match="Regression"):
+        lifetime(model, (x, y), "single")
+    assert lifetime(model, (x, y), "single", task="regression").settings.score == "R²"
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -156,16 +162,15 @@ def test_class_maps_are_hardened_pixel_by_pixel(labelled):
     assert after > before
 
 
-def test_lifetime_heals_class_maps_but_has_no_teacher_for_them():
+def test_lifetime_heals_hardens_and_teaches_class_maps():
     model, x, y = segmenter()
-    life = lifetime(model, (x, y), "single", "heal-1", "harden")
+    life = lifetime(model, (x, y), "single", "heal-1", "harden", "teacher")
     assert life["harden"].healthy_score > life.settings.reference - 0.05
     assert life.settings.reference == pytest.approx(
         (model(x).argmax(1) == y).double().mean().item(), abs=0.02
     )
     assert life["heal-1"].life.value > life["single"].life.value
-    with pytest.raises(InputError, match="teacher cannot learn class maps"):
-        lifetime(model, (x, y), "teacher")
+    assert life["teacher"].life.value > life["single"].life.value
 
 
 class Tagger(nn.Module):
@@ -181,7 +186,7 @@ def padded(task, pad):
     with seeded(0):
         model, ids = Tagger().eval(), torch.randint(1, 30, (60, 5))
     inputs = {"input_ids": F.pad(ids, (0, pad)), "attention_mask": F.pad(torch.ones_like(ids), (0, pad))}
-    outputs = calling.predict(model, inputs)
+    outputs = predict(model, inputs)
     return model, inputs, outputs if task == "regression" else outputs.argmax(-1)
 
 

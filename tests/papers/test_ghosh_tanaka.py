@@ -7,14 +7,14 @@ import torch
 
 import outlast
 from outlast.kernel.networks import Networks
-from outlast.papers.bench import Settings
+from outlast.papers.bench import PaperConfig
 from outlast.papers.ghosh_tanaka import analysis, experiments
 from outlast.papers.ghosh_tanaka.clock import Clock
-from outlast.papers.ghosh_tanaka.experiments import MIN_MAX, OTHER_DAMAGE, RAW, TABLES, Row, Trial
+from outlast.papers.ghosh_tanaka.experiments import MIN_MAX, OTHER_DAMAGE, RAW, TABLES, IrisRuns, TableRow
 from outlast.papers.ghosh_tanaka.printed import ARMS
 from outlast.papers.reproduce import reproduce
 
-FEW = Settings(runs=32)
+FEW = PaperConfig(runs=32)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_free_running_failures_are_poisson(result):
 
 
 def test_both_arms_lose_the_same_components_and_never_an_output_node(worn):
-    experiments.learning_against_testing(FEW, Row(OTHER_DAMAGE, 1, 10))
+    experiments.learning_against_testing(FEW, TableRow(OTHER_DAMAGE, 1, 10))
     assert len(worn) == 16
     assert worn[0::2] == worn[1::2]
     nodes = (
@@ -125,21 +125,21 @@ def test_both_arms_lose_the_same_components_and_never_an_output_node(worn):
 
 
 def test_fresh_failures_spare_the_links_that_are_dead_already(worn):
-    experiments.fresh_failures(FEW, Row(RAW, 1, 10))
+    experiments.fresh_failures(FEW, TableRow(RAW, 1, 10))
     lasting, *fresh = worn[4:]
     assert fresh == [fresh[0]] * 3
     assert [len(links(old) | links(new)) for old, new in zip(lasting, fresh[0], strict=True)] == [8] * 8
 
 
 def test_training_sets_are_stratified_and_differ():
-    trial = Trial(FEW, Row(TABLES, 1, 20))
+    trial = IrisRuns(FEW, TableRow(TABLES, 1, 20))
     assert {tuple(np.bincount(trial.labels[np.unique(rows)])) for rows in trial.chosen} == {(10, 10, 10)}
     assert len({frozenset(rows) for rows in trial.chosen}) == FEW.runs
 
 
 @pytest.mark.parametrize("steepness", [1, 0.25])
 def test_scores_are_those_of_the_damaged_module(steepness):
-    trial = Trial(Settings(16, steepness=steepness), Row(TABLES, 2, 10))
+    trial = IrisRuns(PaperConfig(16, steepness=steepness), TableRow(TABLES, 2, 10))
     networks, schedules = trial.trained(), trial.schedules(experiments.dead_links(4))
     models, expected = [copy.deepcopy(trial.model) for _ in schedules], []
     networks.store(models)

@@ -9,12 +9,12 @@ from scipy import stats
 
 import outlast
 from outlast.files.embedded import CENTRES
-from outlast.papers.bench import Settings
+from outlast.papers.bench import PaperConfig
 from outlast.papers.lincoln_skrzypek import analysis, drift, tolerance
-from outlast.papers.lincoln_skrzypek.trial import PASS, TAUGHT, Trial, scored_points
+from outlast.papers.lincoln_skrzypek.trial import PASS, TAUGHT, ClusterRuns, scored_points
 from outlast.papers.reproduce import reproduce
 
-FEW = Settings(runs=16)
+FEW = PaperConfig(runs=16)
 
 # Reference figures come from a separate implementation. Small errors are good to about a quarter.
 CLOSE = 0.25
@@ -110,7 +110,7 @@ def test_every_figure_is_saved(result, tmp_path):
 
 
 def test_lives_are_those_of_damaged_modules(result):
-    trial = Trial(FEW, 0, TAUGHT)
+    trial = ClusterRuns(FEW, 0, TAUGHT)
     trial.teach(TAUGHT)
     models = [copy.deepcopy(trial.model) for _ in trial.runs]
     trial.networks.store(models)
@@ -136,7 +136,7 @@ def test_copies_start_as_the_single_network(result):
 
 @pytest.mark.parametrize(("members", "inputs_per_failure"), [(5, 350), (1, 1750)])
 def test_every_scheme_has_the_same_rate_per_link(members, inputs_per_failure):
-    trial = Trial(FEW, 0, 1)
+    trial = ClusterRuns(FEW, 0, 1)
     failures = sum(map(len, trial.fail(20_000, trial.model[:members])))
     assert FEW.runs * 20_000 * PASS / failures == pytest.approx(inputs_per_failure, rel=0.08)
 

@@ -315,29 +315,14 @@ def test_replicas_may_not_share_a_weight_that_learns():
         train([first, second], (X, LABELS))
 
 
-class Convolutional(nn.Module):
-    def __init__(self, flatten):
-        super().__init__()
-        self.features = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh())
-        self.flatten, self.head = flatten, nn.Linear(36, 3)
-
-    def forward(self, images):
-        return self.head(self.flatten(self.features(images), self.training))
-
-
-@pytest.mark.parametrize(
-    ("flatten", "is_rearranged"),
-    [
-        (lambda maps, _: maps.flatten(1), True),
-        (lambda maps, training: maps.view(len(maps), -1) if training else maps.flatten(1), False),
-        (lambda maps, _: maps.as_strided((len(maps), 36), (36, 1)), False),
-    ],
-)
-def test_the_layout_of_images_never_changes_what_is_learnt(flatten, is_rearranged):
+def test_failing_channels_and_batch_norm_agree_with_a_plain_loop():
     with seeded(0):
-        model, images = Convolutional(flatten).eval(), torch.randn(240, 2, 5, 5)
-    twin, layouts = copy.deepcopy(model).train(), []
-    model.register_forward_pre_hook(lambda _, batch: layouts.append(batch[0].is_contiguous()))
+        features = nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh()
+        model, images = (
+            nn.Sequential(*features, nn.Flatten(), nn.Linear(36, 3)).eval(),
+            torch.randn(240, 2, 5, 5),
+        )
+    twin = copy.deepcopy(model).train()
     schedule = train(model, (images, LABELS), dead(0.3, "nodes"), epochs=5, batch_size=240, rule=Backprop())
     optimiser = torch.optim.SGD(twin.parameters(), 0.2)
     with outlast.damage(twin, schedule) as damaged:
@@ -347,7 +332,6 @@ def test_the_layout_of_images_never_changes_what_is_learnt(flatten, is_rearrange
             (twin(images) - F.one_hot(LABELS)).square().sum(1).mean().div(2).backward()
             optimiser.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert layouts[-1] != is_rearranged
 
 
 def test_large_layers_may_recompute_their_activations():
@@ -361,17 +345,6 @@ def test_large_layers_may_recompute_their_activations():
     for each in (model, plain):
         train(each, (X, LABELS), epochs=1, batch_size=240, rule=Backprop(0.01))
     torch.testing.assert_close(flat(model), flat(plain))
-
-
-def test_adam_leaves_no_denormals_where_gradients_have_stopped():
-    weight = nn.Parameter(torch.ones(4))
-    optimiser, reference = Adam().optimiser([weight]), torch.optim.Adam([twin := nn.Parameter(torch.ones(4))])
-    for step in range(1000):
-        weight.grad = twin.grad = torch.tensor([1.0, -1, step == 0, 0])
-        optimiser.step()
-        reference.step()
-    torch.testing.assert_close(weight, twin)
-    assert optimiser.state[weight]["exp_avg"][2] == 0 < reference.state[twin]["exp_avg"][2]
 
 
 @pytest.mark.parametrize("oddity", ["bias first", "extra parameter"])

@@ -63,11 +63,11 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
         """Checked targets, as the networks learn them."""
         raise NotImplementedError
 
-    def _meet_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
+    def _fit_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
         """Note what kind of targets these are, and return the number of outputs that they need."""
         raise NotImplementedError
 
-    def _caution_for(self, X: NDArray[Any], y: NDArray[Any]) -> float:
+    def _least_decay_for(self, X: NDArray[Any], y: NDArray[Any]) -> float:
         """The least weight decay that this table calls for, times its rows."""
         return 0.0
 
@@ -98,13 +98,13 @@ class Perceptrons(BaseEstimator):  # type: ignore[misc]
         new = copy.copy(self)
         names = getattr(y, "columns", None)
         X, y = validate_data(new, X, y, dtype=FLOATS, multi_output=True)
-        outputs = new._meet_targets(y, classes, names)
+        outputs = new._fit_targets(y, classes, names)
         new._rng = np.random.default_rng(check_random_state(self.random_state).randint(2**31))
         new._scale = Scale(*standardising(torch.tensor(X, dtype=torch.float64)))
         new._sizes = [X.shape[1], *hidden, outputs]
         new.network_ = new._assemble(lambda: network(new._sizes, self.activation, new._rng))
         new.n_iter_ = new._rows_seen = 0
-        new._caution = new._caution_for(X, y) if self.weight_decay is None else 0.0
+        new._caution = new._least_decay_for(X, y) if self.weight_decay is None else 0.0
         epochs = _enough_epochs(len(X)) if self.epochs is None else self.epochs
         new.schedules_ = new._learn(X, y, self.wear, epochs if whole else 1, anneal=whole)
         self.__dict__ = new.__dict__

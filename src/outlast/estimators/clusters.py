@@ -64,6 +64,12 @@ class ClusterClassifier(_Clustered, Classifier):
     """Differently initialised `MLPClassifier` networks as the `members` of an `outlast.Cluster`.
 
     Each member meets its own sample of `wear`. `healer_` keeps up to 2,048 training rows as its anchors.
+
+    Args:
+        members: The number of networks.
+        judge: How their outputs are combined: "mean", "median" or "weighted".
+
+    The other arguments are those of `MLPClassifier`.
     """
 
     def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
@@ -72,7 +78,7 @@ class ClusterClassifier(_Clustered, Classifier):
 
 
 class ClusterRegressor(_Clustered, Regressor):
-    """`ClusterClassifier` for real targets."""
+    """`ClusterClassifier` for real targets. It takes the same arguments."""
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """One more epoch or, with no `y`, healing of whatever has failed in `network_`."""

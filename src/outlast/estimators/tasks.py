@@ -17,7 +17,7 @@ from outlast.files.scaling import Unscale, standardising
 
 # A small, noisy table needs more weight decay. Its noise is judged on a sample of the rows.
 _FEWEST_ROWS, _ROWS_FOR_NOISE, _MOST_ROWS = 30, 200, 1000
-_CAUTION = 25
+_DECAY_FOR_NOISE = 25
 
 
 class Classifier(ClassifierMixin, Perceptrons):  # type: ignore[misc]
@@ -53,7 +53,7 @@ class Classifier(ClassifierMixin, Perceptrons):  # type: ignore[misc]
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _meet_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
+    def _fit_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
         if y.ndim == 2 and y.shape[1] > 1:
             memberships = _memberships(y)
             self._kind = "crisp" if ((memberships == 0) | (memberships == 1)).all() else "graded"
@@ -104,7 +104,7 @@ class Regressor(RegressorMixin, Perceptrons):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def _meet_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
+    def _fit_targets(self, y: NDArray[Any], classes: Any, names: Any) -> int:
         self._flat = y.ndim == 1
         self._unscale = Unscale(*standardising(_columns(y)))
         return len(self._unscale.gain)
@@ -114,11 +114,11 @@ class Regressor(RegressorMixin, Perceptrons):  # type: ignore[misc]
             raise InputError(f"y has {columns.shape[1]} columns, but had {len(self._unscale.gain)} before.")
         return self._unscale.invert(columns).float()
 
-    def _caution_for(self, X: NDArray[Any], y: NDArray[Any]) -> float:
+    def _least_decay_for(self, X: NDArray[Any], y: NDArray[Any]) -> float:
         if not _FEWEST_ROWS <= len(X) <= _MOST_ROWS:
             return 0.0
         rows = np.linspace(0, len(X) - 1, min(len(X), _ROWS_FOR_NOISE)).astype(int)
-        return _CAUTION * _noise(self._scaled(X[rows]).double(), self._targets(y[rows]).double()) ** 2
+        return _DECAY_FOR_NOISE * _noise(self._scaled(X[rows]).double(), self._targets(y[rows]).double()) ** 2
 
     def _layers(self) -> dict[str, nn.Module]:
         return super()._layers() | {"unscale": self._unscale}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outlast.faults.collisions import rows_in
 from outlast.faults.flat import FlatView
-from outlast.faults.rounds import Round, is_analog
+from outlast.faults.rounds import HitRound, is_analog
 from outlast.faults.words import Decay, as_words, computable, on_device, rows_of, stored_as
 
 
@@ -18,7 +18,7 @@ class AnalogWeights:
     Its tensors have an entry for each element that has failed, in the order of the first round.
     """
 
-    def __init__(self, rounds: Sequence[Round], stored: Tensor) -> None:
+    def __init__(self, rounds: Sequence[HitRound], stored: Tensor) -> None:
         self._rounds, self._first = rounds, rounds[0]
         count = len(self._first.hits)
         entries = [np.arange(count), *(rows_in(self._first.hits, later.hits) for later in rounds[1:])]

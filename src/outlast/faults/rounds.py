@@ -17,7 +17,7 @@ def is_analog(hits: Hits) -> NDArray[np.bool_]:
     return np.asarray((gain != 0) & ((gain != 1) | (offset != 0) | (decay != 0)))
 
 
-class Round:
+class HitRound:
     """Hits on distinct elements, in time order. The first `struck` of them are in force."""
 
     def __init__(self, hits: Hits, bitwise: Hits, view: FlatView) -> None:
@@ -60,7 +60,7 @@ class Round:
         return int((is_same.cpu().numpy() & (self.hits["decay"][rows] == 0)).sum())
 
 
-def rounds_of(hits: Hits, view: FlatView) -> list[Round]:
+def rounds_of(hits: Hits, view: FlatView) -> list[HitRound]:
     """A tensor's hits, split so that round k has the k-th hit on each element."""
     rounds, earlier = [], None
     for own in without_collisions(hits):
@@ -68,7 +68,7 @@ def rounds_of(hits: Hits, view: FlatView) -> list[Round]:
         if earlier is not None and earlier.uses("hold"):  # Stuck bits stay so, unless they stick anew.
             stuck, hold = earlier[rows_in(earlier, own)], bitwise["hold"]
             bitwise["held"], bitwise["hold"] = bitwise["held"] | stuck["held"] & ~hold, hold | stuck["hold"]
-        rounds.append(Round(own, bitwise, view))
+        rounds.append(HitRound(own, bitwise, view))
         earlier = bitwise
     return rounds
 

@@ -42,7 +42,8 @@ def choose(
     outcomes = compare(models, scorer, context, runs, jobs, "Choosing")
     clean, damaged = np.array([[scores.runs.mean() for scores in outcome] for outcome in outcomes]).T
 
-    gain = damaged - damaged[0] + [_allowance(recipe) for recipe in recipes]
+    # Giving every input one answer is perfectly sturdy, so only a gain over that counts.
+    gain = damaged - max(damaged[0], scorer.constant) + [_allowance(recipe) for recipe in recipes]
     loss = (clean[0] - clean).clip(min=0)
     merit = np.where(gain > loss, gain, -np.inf)
     best = int(np.argmax(merit >= merit.max() - _ROUNDING))  # The empty recipe, if none qualifies.

@@ -18,9 +18,9 @@ from outlast.hardening.description import storage_bytes
 from outlast.hardening.learning import Retrain
 from outlast.hardening.method import Context
 from outlast.hardening.methods import Methods, applied, as_methods, candidates, checked_context
-from outlast.hardening.result import Hardening, Standing
-from outlast.hardening.rows import MOST_SCORED, Examples, Roles
-from outlast.hardening.scoring import Scores, compare, scorer_for
+from outlast.hardening.result import Hardening, ModelScores
+from outlast.hardening.rows import MOST_SCORED, Examples, Split
+from outlast.hardening.scoring import RunScores, compare, scorer_for
 from outlast.jobs.jobs import Jobs
 from outlast.memory_limits import require_memory
 from outlast.tasks.choice import Request, TaskLike
@@ -48,7 +48,7 @@ def harden(
 
     Args:
         model: It stays as it is.
-        data: A pair `(x, y)`, a DataLoader, or inputs alone, for which the model's own answers are the targets.
+        data: A pair `(x, y)`, a DataLoader, or inputs alone, whose targets are the model's own answers.
         wear: What fails, or one chip's schedule.
         methods: Objects or names, applied in order. With none, those that suit the wear are tried on held-out
             rows, and the best is kept only if it beats the model as it is.
@@ -75,9 +75,9 @@ def harden(
     given, tested = Examples(*as_data(data, model)), None if test is None else Examples(*as_data(test, model))
     if len(given) < _FEWEST_ROWS:
         raise InputError(f"Hardening needs at least {_FEWEST_ROWS} rows; got {len(given)}.")
-    telling = tested if tested and given.labels is None else given  # Labels on either side serve both.
+    labelled = tested if tested and given.labels is None else given  # Labels on either side serve both.
     request = Request.of(task).or_else(named_task(data))
-    settled = checked_task(request, model, telling.inputs, telling.labels, needs_labels=True)
+    settled = checked_task(request, model, labelled.inputs, labelled.labels, needs_labels=True)
     patterns = (layers,) if isinstance(layers, str) else tuple(layers)
     context = checked_context(
         model, Context(wear, horizon, given.inputs, given.labels, settled, patterns, seed)
@@ -88,43 +88,43 @@ def harden(
     chooses = methods is None
     recipes = candidates(model, context) if methods is None else [as_methods(methods)]
     shares_rows = tested is None and not any(method.reads_rows for each in recipes for method in each)
-    roles = Roles.shared(given, chooses, seed) if shares_rows else Roles.apart(given, tested, chooses, seed)
+    split = Split.shared(given, chooses, seed) if shares_rows else Split.apart(given, tested, chooses, seed)
     model = applied(model, (), context)  # From here on a copy is run.
-    scorer = scorer_for(model, _weighed(settled, model, telling, roles.scored, seed), roles.scored)
-    context = replace(context, inputs=roles.learnt.inputs, labels=roles.learnt.labels, task=scorer.task)
+    scorer = scorer_for(model, _with_class_weights(settled, model, labelled, split.test, seed), split.test)
+    context = replace(context, inputs=split.training.inputs, labels=split.training.labels, task=scorer.task)
 
-    if roles.choosing is None:
-        recipe, tough, tried = recipes[0], applied(model, recipes[0], context), None
+    if split.validation is None:
+        recipe, hardened, tried = recipes[0], applied(model, recipes[0], context), None
     else:
-        choosing = scorer_for(model, scorer.task, roles.choosing)
-        recipe, tough, tried = choose(model, recipes, context, choosing, runs, jobs)
+        choosing = scorer_for(model, scorer.task, split.validation)
+        recipe, hardened, tried = choose(model, recipes, context, choosing, runs, jobs)
     if any(isinstance(method, Retrain) for method in recipe):
         context = replace(context, wear=chip)
 
-    outcomes = compare([model, tough] if recipe else [model], scorer, context, runs, jobs, "Scoring")
-    before, after = _standing(model, scorer, *outcomes[0]), _standing(tough, scorer, *outcomes[-1])
+    outcomes = compare([model, hardened] if recipe else [model], scorer, context, runs, jobs, "Scoring")
+    before, after = _model_scores(model, scorer, *outcomes[0]), _model_scores(hardened, scorer, *outcomes[-1])
     settings = {
         "wear": str(wear) if isinstance(wear, Wear) else f"a schedule of {len(wear):,} failures",
         "horizon": context.horizon,
         "layers": list(context.layers),
         "task": str(settled),
-        "labelled": roles.scored.labels is not None,
-        "training_rows": len(roles.learnt),
-        "scored_rows": len(roles.scored),
+        "labelled": split.test.labels is not None,
+        "training_rows": len(split.training),
+        "scored_rows": len(split.test),
         "chose_on_scored_rows": shares_rows and chooses,
         "runs": len(after.runs),
         "seed": seed,
     }
     one_chip = context.wear if isinstance(context.wear, Schedule) else None
-    return Hardening(tough, recipe, before, after, scorer.name, one_chip, tried, settings)
+    return Hardening(hardened, recipe, before, after, scorer.name, one_chip, tried, settings)
 
 
-def _weighed(task: Task, model: nn.Module, rows: Examples, scored: Examples, seed: int) -> Task:
+def _with_class_weights(task: Task, model: nn.Module, rows: Examples, scored: Examples, seed: int) -> Task:
     """A few scored rows may hold too little of a rare class to show that the classes must weigh alike."""
     if len(scored) >= min(len(rows), MOST_SCORED) or task.has_metric:
         return task
     return scorer_for(model, task, rows.hold_out(1, MOST_SCORED, seed)[1]).task
 
 
-def _standing(model: nn.Module, scorer: Scorer, clean: Scores, damaged: Scores) -> Standing:
-    return Standing(scorer.estimate(*clean), scorer.estimate(*damaged), storage_bytes(model), damaged.runs)
+def _model_scores(model: nn.Module, scorer: Scorer, clean: RunScores, damaged: RunScores) -> ModelScores:
+    return ModelScores(scorer.estimate(*clean), scorer.estimate(*damaged), storage_bytes(model), damaged.runs)

@@ -71,19 +71,19 @@ class _Training(Method):
         fan_in = max(math.prod(parameter.shape[1:]) for parameter in chosen)
         rate = self.learning_rate or min(1 / fan_in, 0.02)
         units = _units(model) if context.task.has_units else {}
-        rule = _FittedAdam(rate, anneal=True, clip=clip, units=units, keeps_peaks=keeps_peaks)
+        rule = _ScaledAdam(rate, anneal=True, clip=clip, units=units, keeps_peaks=keeps_peaks)
         lasting, resampled = (failing, None) if isinstance(failing, Schedule) else (NO_FAILURES, failing)
         config = TrainingConfig(rule, self._epochs(context), self.batch_size, resampled)
-        targets, objective = _lesson(model, context)
+        targets, objective = _targets_and_objective(model, context)
         # Under fresh failures, a batch's own statistics would hide shifts that service will not hide.
-        with _only_learning(model, chosen, adapts_statistics=resampled is None), unsealed(model):
+        with _frozen_but_for(model, chosen, adapts_statistics=resampled is None), unsealed(model):
             train_replicas(
                 [Replica(model, context.inputs, targets, lasting, context.seed, objective)], config
             )
 
 
-def _lesson(model: nn.Module, context: Context) -> tuple[Batch, Objective]:
-    """What to learn: the labels, or else the model's own outputs. Either is weighed as the score weighs it."""
+def _targets_and_objective(model: nn.Module, context: Context) -> tuple[Batch, Objective]:
+    """The labels, or else the model's own outputs. Either is weighed as the score weighs it."""
     task, inputs = context.task.without_metric(), context.inputs
     imitates = context.labels is None or context.task.imitates
     with in_mode(model, training=False), torch.no_grad():
@@ -95,11 +95,9 @@ def _lesson(model: nn.Module, context: Context) -> tuple[Batch, Objective]:
             outputs = batches.concatenate([outputs, *parts])
     targets = task.targets(inputs, outputs, None if imitates else context.labels)
     task = task.fitted(targets)
-    return (
-        (outputs, objective_of(task, task.divergence))
-        if imitates
-        else (targets, objective_of(task, task.loss))
-    )
+    if imitates:
+        return outputs, objective_of(task, task.imitation_loss)
+    return targets, objective_of(task, task.loss)
 
 
 def _units(model: nn.Module) -> dict[Tensor, Tensor]:
@@ -109,11 +107,8 @@ def _units(model: nn.Module) -> dict[Tensor, Tensor]:
         scales = scales_of(layer)
         if fan_in := max((each[0].numel() for each in scales if each.ndim > 1), default=0):
             for weight, own in scales.items():
-                units[weight] = (
-                    (own.rows * own.columns * fan_in**0.5)
-                    .expand_as(own.as_grid(weight))
-                    .reshape(weight.shape)
-                )
+                lengths = own.rows * own.columns * fan_in**0.5
+                units[weight] = lengths.expand_as(own.as_grid(weight)).reshape(weight.shape)
     return units
 
 
@@ -171,7 +166,11 @@ class Retrain(_Training):
     """Train around one chip's failures, as Ghosh and Tanaka do. It prepares for no others.
 
     Those at time 0 hold from the start, and later ones arrive in order over the first half of training.
-    `epochs`, `learning_rate` and `batch_size` are those of `Resample`.
+
+    Args:
+        epochs: By default enough for some 2,000 steps.
+        learning_rate: Where it starts, to fall to 0: by default 1 / the widest fan-in, and at most 0.02.
+        batch_size: Rows in a step.
     """
 
     name = "retrain"
@@ -198,7 +197,7 @@ def _adopt_stuck_values(model: nn.Module, chip: Schedule, chosen: dict[str, nn.P
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FittedAdam(Adam):
+class _ScaledAdam(Adam):
     units: dict[Tensor, Tensor]
     keeps_peaks: bool
 
@@ -243,7 +242,7 @@ def _keep_peaks(optimiser: Optimizer, parameters: list[Tensor]) -> None:
 
 
 @contextmanager
-def _only_learning(model: nn.Module, chosen: set[nn.Parameter], adapts_statistics: bool) -> Iterator[None]:
+def _frozen_but_for(model: nn.Module, chosen: set[nn.Parameter], adapts_statistics: bool) -> Iterator[None]:
     """Freeze all but the chosen parameters, and all running statistics but those that may adapt with them."""
     with in_mode(model, training=False), ExitStack() as undo:
         for parameter in model.parameters():

@@ -21,7 +21,7 @@ _SUMMARY = [state + end for state in ("clean", "damaged") for end in ("", "_low"
 
 
 @dataclass(frozen=True)
-class Standing:
+class ModelScores:
     """One model's scores and size. `runs` holds its damaged score under each sample of the wear."""
 
     clean: Estimate
@@ -32,15 +32,15 @@ class Standing:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hardening(Result):
-    """The hardened `model`, the `methods` that made it, and its standing `before` and `after`.
+    """The hardened `model`, the `methods` that made it, and its scores `before` and `after`.
 
     `chip` holds the failures if the scores are for one chip, and `tried` the recipes that were compared.
     """
 
     model: nn.Module
     methods: Recipe
-    before: Standing
-    after: Standing
+    before: ModelScores
+    after: ModelScores
     metric: str
     chip: Schedule | None
     tried: pd.DataFrame | None
@@ -68,37 +68,37 @@ class Hardening(Result):
 
     def summary(self) -> pd.DataFrame:
         rows = [
-            (*astuple(standing.clean), *astuple(standing.damaged), standing.storage_bytes)
-            for standing in self._standings.values()
+            (*astuple(scores.clean), *astuple(scores.damaged), scores.storage_bytes)
+            for scores in self._scores.values()
         ]
-        return pd.DataFrame(rows, pd.Index(list(self._standings), name="model"), [*_SUMMARY, "storage_bytes"])
+        return pd.DataFrame(rows, pd.Index(list(self._scores), name="model"), [*_SUMMARY, "storage_bytes"])
 
     def overview(self) -> pd.DataFrame:
         rows = [
             {
-                f"Clean {self.metric}": format(standing.clean, self._style),
-                f"Damaged {self.metric}": format(standing.damaged, self._style),
-                "Worst run": format(standing.runs.min(), self._style),
-                "Storage": f"{standing.storage_bytes:,} bytes",
+                f"Clean {self.metric}": format(scores.clean, self._style),
+                f"Damaged {self.metric}": format(scores.damaged, self._style),
+                "Worst run": format(scores.runs.min(), self._style),
+                "Storage": f"{scores.storage_bytes:,} bytes",
             }
-            for standing in self._standings.values()
+            for scores in self._scores.values()
         ]
-        return pd.DataFrame(rows, pd.Index(list(self._standings), name="Model"))
+        return pd.DataFrame(rows, pd.Index(list(self._scores), name="Model"))
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        runs = pd.DataFrame({name: each.runs for name, each in self._standings.items()}).rename_axis("run")
+        runs = pd.DataFrame({name: each.runs for name, each in self._scores.items()}).rename_axis("run")
         return {"runs": runs} if self.tried is None else {"runs": runs, "tried": self.tried}
 
     def figures(self) -> dict[str, Figure]:
         from outlast.report.style import colour, legend, plot
 
         figure, axes = plot("Before and after hardening", "", self.metric[0].upper() + self.metric[1:])
-        for series, (name, standing) in enumerate(self._standings.items()):
+        for series, (name, scores) in enumerate(self._scores.items()):
             places = np.arange(2) + 0.3 * series - 0.15
-            value, low, high = np.transpose([astuple(standing.clean), astuple(standing.damaged)])
+            value, low, high = np.transpose([astuple(scores.clean), astuple(scores.damaged)])
             bars, own = np.abs([value - low, high - value]), colour(series)
             axes.errorbar(places, value, bars, fmt="o", capsize=5, color=own, label=name)
-            axes.plot([places[1] + 0.06] * len(standing.runs), standing.runs, ".", alpha=0.4, color=own)
+            axes.plot([places[1] + 0.06] * len(scores.runs), scores.runs, ".", alpha=0.4, color=own)
         axes.set_xticks([0, 1], ["Clean", "Damaged (each small dot is a run)"])
         axes.set_xlim(-0.5, 1.5)
         legend(axes)
@@ -113,8 +113,9 @@ class Hardening(Result):
         )
         use = "also chose its methods on" if settings["chose_on_scored_rows"] else "did not use"
         notes = [
-            f"The task is {settings['task']}. Scores are on {settings['scored_rows']:,} rows that hardening {use}, "
-            f"under {failures}. The model that was given may have been trained on those rows.",
+            f"The task is {settings['task']}. Scores are on {settings['scored_rows']:,} rows that "
+            f"hardening {use}, under {failures}. The model that was given may have been trained on "
+            "those rows.",
         ]
         if self.chip is None:
             unseen = 1 - 0.05 ** (1 / settings["runs"])
@@ -136,19 +137,17 @@ class Hardening(Result):
         return notes
 
     def to_dict(self) -> dict[str, Any]:
-        standings = {
-            name: asdict(each) | {"runs": each.runs.tolist()} for name, each in self._standings.items()
-        }
+        models = {name: asdict(each) | {"runs": each.runs.tolist()} for name, each in self._scores.items()}
         return {
             "methods": [method.name for method in self.methods],
             "metric": self.metric,
-            **standings,
+            **models,
             "tried": [] if self.tried is None else self.tried.reset_index().to_dict("records"),
             "settings": {"methods": [repr(method) for method in self.methods], **self.settings},
         }
 
     @property
-    def _standings(self) -> dict[str, Standing]:
+    def _scores(self) -> dict[str, ModelScores]:
         return {"before": self.before, "after": self.after}
 
     @property

@@ -34,15 +34,15 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Roles:
+class Split:
     """The rows to learn from, to choose the methods on (if there is a choice), and to score on."""
 
-    learnt: Examples
-    choosing: Examples | None
-    scored: Examples
+    training: Examples
+    validation: Examples | None
+    test: Examples
 
     @classmethod
-    def apart(cls, data: Examples, test: Examples | None, chooses: bool, seed: int) -> Roles:
+    def apart(cls, data: Examples, test: Examples | None, chooses: bool, seed: int) -> Split:
         """With no row in common."""
         has_test_rows_to_spare = test is not None and len(test) >= _TEST_ROWS_TO_SHARE
         if test is None:
@@ -57,7 +57,7 @@ class Roles:
         return cls(data, choosing, test)
 
     @classmethod
-    def shared(cls, data: Examples, chooses: bool, seed: int) -> Roles:
+    def shared(cls, data: Examples, chooses: bool, seed: int) -> Split:
         """For methods that read no rows, from which none need be kept."""
         _, scored = data.hold_out(1, MOST_SCORED, seed)
         return cls(data, scored.hold_out(1, _MOST_FOR_CHOOSING, seed)[1] if chooses else None, scored)

@@ -30,7 +30,7 @@ from outlast.training.train import NO_FAILURES
 _STREAMS = {"Choosing": 1, "Scoring": 2}
 
 
-class Scores(NamedTuple):
+class RunScores(NamedTuple):
     """A model's score in each run, and the variance that their mean owes to the choice of rows."""
 
     runs: Floats
@@ -45,21 +45,21 @@ def scorer_for(model: nn.Module, task: Task, rows: Examples) -> Scorer:
 
 def compare(
     models: Sequence[nn.Module], scorer: Scorer, context: Context, runs: int, jobs: Jobs, purpose: str
-) -> list[tuple[Scores, Scores]]:
+) -> list[tuple[RunScores, RunScores]]:
     """Each model's clean and damaged scores, at the rate per component of the first: the given model."""
-    contest = _Contest(list(models), scorer, context.wear, context.horizon, context.seed, purpose)
+    benchmark = _Benchmark(list(models), scorer, context.wear, context.horizon, context.seed, purpose)
     samples = range(runs if isinstance(context.wear, Wear) else 1)
-    with jobs.start(copy.copy, contest, {"healthy": scorer.sample}) as pool:
-        results = pool.map(_Contest.measure, [None, *samples], purpose)
+    with jobs.start(copy.copy, benchmark, {"healthy": scorer.sample}) as pool:
+        results = pool.map(_Benchmark.measure, [None, *samples], purpose)
     scores, deviations = (np.stack([each[name] for each in results], 1) for name in ("scores", "deviations"))
     return [
-        (Scores(own[:1], rows_variance(spread[:1])), Scores(own[1:], rows_variance(spread[1:])))
+        (RunScores(own[:1], rows_variance(spread[:1])), RunScores(own[1:], rows_variance(spread[1:])))
         for own, spread in zip(scores, deviations, strict=True)
     ]
 
 
 @dataclass(frozen=True)
-class _Contest:
+class _Benchmark:
     """What a worker needs to score the models."""
 
     models: list[nn.Module]

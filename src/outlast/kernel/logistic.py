@@ -6,7 +6,11 @@ from outlast.errors import require_positive
 
 
 class Logistic(nn.Sigmoid):
-    """`1 / (1 + exp(-steepness * x))`. The steepness is 1 / θ₀ in Ghosh and Tanaka's equation 12."""
+    """`1 / (1 + exp(-steepness * x))`.
+
+    Args:
+        steepness: Above 0. It is 1 / θ₀ in Ghosh and Tanaka's equation 12.
+    """
 
     def __init__(self, steepness: float = 1.0) -> None:
         super().__init__()

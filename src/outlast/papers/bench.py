@@ -19,7 +19,7 @@ from outlast.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
-class Settings:
+class PaperConfig:
     """Each experiment is repeated `runs` times, on sigmoids of this `steepness`."""
 
     runs: int
@@ -39,7 +39,7 @@ def perceptron(layers: Sequence[int], steepness: float) -> nn.Sequential:
     return nn.Sequential(*(module for pair in pairs for module in pair))
 
 
-def with_kernel_compiled(settings: Settings) -> Settings:
+def with_kernel_compiled(settings: PaperConfig) -> PaperConfig:
     """Compile before any task starts, so that the other workers find it in the cache."""
     Networks.random(perceptron((1, 1), 1), runs=16).judged([[0]])
     return settings
@@ -57,7 +57,10 @@ def columns(rows: Sequence[Mapping[str, Any]]) -> Arrays:
 
 
 def tabulated(
-    pool: Pool[Settings], experiment: Callable[[Settings, Any], Arrays], tasks: Sequence[Any], label: str
+    pool: Pool[PaperConfig],
+    experiment: Callable[[PaperConfig, Any], Arrays],
+    tasks: Sequence[Any],
+    label: str,
 ) -> pd.DataFrame:
     """The rows that `experiment` gives for all the tasks, each behind its task's fields."""
     results = zip(tasks, pool.map(experiment, tasks, label), strict=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from outlast.jobs.jobs import Pool
-from outlast.papers.bench import Settings
+from outlast.papers.bench import PaperConfig
 from outlast.report.export import with_index
 from outlast.report.result import Result
 from outlast.stats.estimate import mean_of
@@ -35,12 +35,12 @@ class Reproduction(Result):
 
     default_runs: ClassVar[int]
 
-    def __init__(self, settings: Settings, runs: Mapping[str, pd.DataFrame]) -> None:
+    def __init__(self, settings: PaperConfig, runs: Mapping[str, pd.DataFrame]) -> None:
         self.settings, self.runs = settings, runs
 
     @staticmethod
     @abstractmethod
-    def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]:
+    def measure(pool: Pool[PaperConfig], settings: PaperConfig) -> dict[str, pd.DataFrame]:
         """Run the experiments."""
 
     @cached_property

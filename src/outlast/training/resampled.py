@@ -46,7 +46,7 @@ class FreshFailures:
         self._state = model.state_dict(keep_vars=True)
         self._groups = resampled.wear.groups(model)
         self._sizes = {(group.site, group.name): group.size for group in self._groups}
-        self._masks: list[_Mask] = []
+        self._masks: list[_AffineMask] = []
         self._others: list[Target] = []
         self._steps = 0
 
@@ -72,7 +72,7 @@ class FreshFailures:
         self._masks, self._others = [], []
         for target in locate(self._model, wear.draw(self._groups, horizon, self._rng), self._state):
             if target.site == "weight" and self._state[target.name].requires_grad and is_affine(target.hits):
-                self._masks.append(_Mask(self._state[target.name], target.hits))
+                self._masks.append(_AffineMask(self._state[target.name], target.hits))
             else:
                 require_time_to_drift(target.hits, horizon)
                 self._others.append(target)
@@ -89,7 +89,7 @@ def require_time_to_drift(hits: Hits, horizon: float) -> None:
         raise InputError("Drift does nothing in no time: pass a `horizon` above 0.")
 
 
-class _Mask:
+class _AffineMask:
     """A gain and an offset for every element of a weight, laid out twice so that a rotation is a view."""
 
     def __init__(self, weight: Tensor, hits: Hits) -> None:

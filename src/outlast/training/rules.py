@@ -53,7 +53,13 @@ class Rule(ABC):
 
 @dataclass(frozen=True)
 class Adam(Rule):
-    """Adam, with decoupled weight decay. The arguments are those of `Rule`."""
+    """Adam, with decoupled weight decay.
+
+    Args:
+        learning_rate: About the most that a step moves a weight.
+
+    The other arguments are those of `Rule`.
+    """
 
     learning_rate: float = 1e-3
 

@@ -66,8 +66,8 @@ def train(
         data: A pair `(x, y)` or a DataLoader, or a list with one for each replica.
         wear: Under a `Wear` or a `Schedule`, or a list of schedules, components fail for good as training
             goes on, with time counted in steps. Under `Resampled(wear)` every step meets fresh failures.
-        task: What the outputs mean, which then gives the loss. By default a Hugging Face model declares it,
-            and any other has the rule's loss.
+        task: What the outputs mean, which then gives the loss. Without one, the rule's `loss` serves. If
+            that is None, a Hugging Face model declares its task.
         epochs: Passes over the data.
         batch_size: Rows in a step. With 1, under `Backprop`, a dense `nn.Sequential` runs in the kernel.
         rule: `Adam` or `Backprop`.
@@ -86,7 +86,7 @@ def train(
     config = TrainingConfig(rule, epochs, batch_size, wear if isinstance(wear, Resampled) else None)
     replicas = _replicas(models, data, None if config.resampled else wear, config, seed)
     request = Request.of(task).or_else(named_task(data) if rule.loss is None else None)
-    if task is not None and rule.loss != type(rule).loss:
+    if task is not None and rule.loss not in (None, type(rule).loss):
         raise InputError("Both the task and the rule name a loss. Leave one out.")
     schedules = train_replicas([_under_task(each, request, rule) for each in replicas], config)
     return schedules[0] if isinstance(model, nn.Module) else schedules
@@ -121,16 +121,16 @@ def _under_task(replica: Replica, request: Request, rule: Rule) -> Replica:
     """The replica with the targets and the loss of its task, unless its rule's loss is to serve."""
     model, inputs = replica.model, replica.inputs
 
-    def tried[Found](function: Callable[[Batch], Found]) -> Found:
+    def probe[Found](function: Callable[[Batch], Found]) -> Found:
         with evaluating(), in_mode(model, training=False), seeded(0):
             return on_few_rows(lambda rows: function(batches.each(torch.clone, rows)), inputs)
 
     if request.task is None:
-        output = tried(lambda rows: forward(model, rows))
+        output = probe(lambda rows: forward(model, rows))
         if rule.loss is not None or declared_task(model, output) is None:
             return replica
     task = settled_task(request, model, inputs, replica.targets).without_metric()
-    targets = task.targets(inputs, tried(lambda rows: task.predict(model, rows)), replica.targets)
+    targets = task.targets(inputs, probe(lambda rows: task.predict(model, rows)), replica.targets)
     task = task.fitted(targets)
     return replace(replica, targets=targets, objective=objective_of(task, task.loss))
 

@@ -15,7 +15,7 @@ from outlast.jobs.jobs import Arrays, Pool
 from outlast.kernel.networks import Networks
 from outlast.kernel.patterns import Patterns, Shuffled
 from outlast.kernel.settings import Learning
-from outlast.papers.bench import Settings, accuracy, columns, perceptron, tabulated
+from outlast.papers.bench import PaperConfig, accuracy, columns, perceptron, tabulated
 from outlast.papers.ghosh_tanaka.clock import Clock
 from outlast.papers.ghosh_tanaka.printed import ACCURACY, RULES
 
@@ -26,7 +26,7 @@ STEEPER = {"half the steepness": 0.5, "twice the steepness": 2.0}
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     """A row of one of the paper's tables, as it stands or as a further `study` changes it."""
 
     study: str
@@ -34,10 +34,10 @@ class Row:
     training_percent: int
 
 
-class Trial:
+class IrisRuns:
     """The runs of one row. Each has its own training set, first weights and order, the same in every arm."""
 
-    def __init__(self, settings: Settings, row: Row) -> None:
+    def __init__(self, settings: PaperConfig, row: TableRow) -> None:
         self.rng = np.random.default_rng((settings.seed, row.table, row.training_percent))
         self.model = perceptron(LAYERS, settings.steepness * STEEPER.get(row.study, 1))
         self.learning = Learning(*RULES[row.table])
@@ -85,7 +85,7 @@ class Trial:
         return {"run": self.runs, "accuracy": accuracy(networks.judged(self.x), self.labels)}
 
 
-def runs_in_further_studies(settings: Settings) -> int:
+def runs_in_further_studies(settings: PaperConfig) -> int:
     """Only their means over the twelve rows are wanted, so a quarter of the runs will do."""
     return settings.runs // 4
 
@@ -114,9 +114,9 @@ def other_damages(steps: int) -> dict[str, list[Wear]]:
     }
 
 
-def learning_against_testing(settings: Settings, row: Row) -> Arrays:
+def learning_against_testing(settings: PaperConfig, row: TableRow) -> Arrays:
     """The same components fail while one network learns, and after its twin has learnt."""
-    trial = Trial(settings, row)
+    trial = IrisRuns(settings, row)
     links = {f"{n} links": [dead_links(n)] for n in FAILURES}
     damages = other_damages(trial.steps) if row.study == OTHER_DAMAGE else links
     usual = trial.trained()
@@ -129,9 +129,9 @@ def learning_against_testing(settings: Settings, row: Row) -> Arrays:
     return columns(found)
 
 
-def fresh_failures(settings: Settings, row: Row) -> Arrays:
+def fresh_failures(settings: PaperConfig, row: TableRow) -> Arrays:
     """The test that the paper omits: after each kind of training, links fail that had not failed before."""
-    trial, found = Trial(settings, row), []
+    trial, found = IrisRuns(settings, row), []
     plain = trial.trained()
     for count in FAILURES:
         # Random halves of one sample have no link in common, and each has uniform times.
@@ -150,12 +150,12 @@ def fresh_failures(settings: Settings, row: Row) -> Arrays:
     return columns(found)
 
 
-def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]:
+def measure(pool: Pool[PaperConfig], settings: PaperConfig) -> dict[str, pd.DataFrame]:
     """Every run of every experiment."""
     compared = [
-        Row(study, *place) for study in (TABLES, OTHER_DAMAGE, MIN_MAX, *STEEPER) for place in ACCURACY
+        TableRow(study, *place) for study in (TABLES, OTHER_DAMAGE, MIN_MAX, *STEEPER) for place in ACCURACY
     ]
-    afterwards = [Row(study, *place) for study in (RAW, MIN_MAX) for place in ACCURACY]
+    afterwards = [TableRow(study, *place) for study in (RAW, MIN_MAX) for place in ACCURACY]
     return {
         "damaged": tabulated(pool, learning_against_testing, compared, "Learning against testing"),
         "fresh": tabulated(pool, fresh_failures, afterwards, "Fresh failures"),

@@ -76,7 +76,7 @@ def findings(runs: Mapping[str, pd.DataFrame]) -> dict[str, Finding]:
 def _ratio(lives: pd.DataFrame, scheme: str, other: str) -> Estimate:
     first, second = (lives[lives["scheme"] == name] for name in (scheme, other))
     return ratio_of_medians(
-        *(each[column].to_numpy() for each in (first, second) for column in ("life", "censored"))
+        *(each[column].to_numpy()[None] for each in (first, second) for column in ("life", "censored"))
     )
 
 

@@ -6,25 +6,25 @@ import numpy as np
 import pandas as pd
 
 from outlast.jobs.jobs import Arrays, Pool
-from outlast.papers.bench import Settings, accuracy, columns, tabulated
-from outlast.papers.lincoln_skrzypek.trial import TAUGHT, Block, Trial, blocks
+from outlast.papers.bench import PaperConfig, accuracy, columns, tabulated
+from outlast.papers.lincoln_skrzypek.trial import TAUGHT, ClusterRuns, RunBlock, blocks
 
 TEACHER_PASSES, ALONE, STEP = (64, 256, TAUGHT), 20_000, 500
 _EARLY = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)  # The paper's clusters converged within 1,000 passes.
 
 
 @dataclass(frozen=True)
-class Course(Block):
+class DriftBlock(RunBlock):
     """Runs that lose their teacher after so many passes, and may lose links from then on."""
 
     teacher_passes: int
     links_fail: bool = False
 
 
-def without_teacher(settings: Settings, task: Course) -> Arrays:
+def without_teacher(settings: PaperConfig, task: DriftBlock) -> Arrays:
     """The state of the cluster, every so many passes after its teacher has left."""
     checkpoints, found = range(0, ALONE + 1, STEP) if task.teacher_passes else _EARLY, []
-    trial = Trial(settings, task.first_run, task.teacher_passes + checkpoints[-1])
+    trial = ClusterRuns(settings, task.first_run, task.teacher_passes + checkpoints[-1])
     trial.teach(task.teacher_passes)
     if task.links_fail:
         trial.fail(checkpoints[-1])
@@ -65,11 +65,11 @@ def drift_model(drift: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame.from_dict(fits, orient="index").rename_axis(["links_fail", "passes"]).sort_index()
 
 
-def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]:
+def measure(pool: Pool[PaperConfig], settings: PaperConfig) -> dict[str, pd.DataFrame]:
     """Every run of these experiments."""
-    failing = [Course(first, TAUGHT, links_fail=True) for first in blocks(settings)]
-    healthy = [Course(first, passes) for passes in TEACHER_PASSES for first in blocks(settings)]
-    untaught = [Course(first, 0) for first in blocks(settings)]
+    failing = [DriftBlock(first, TAUGHT, links_fail=True) for first in blocks(settings)]
+    healthy = [DriftBlock(first, passes) for passes in TEACHER_PASSES for first in blocks(settings)]
+    untaught = [DriftBlock(first, 0) for first in blocks(settings)]
     return {
         "drift": tabulated(pool, without_teacher, failing + healthy, "Drift"),
         "self_organisation": tabulated(pool, without_teacher, untaught, "Self-organisation"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from outlast.jobs.jobs import Pool
-from outlast.papers.bench import Settings
+from outlast.papers.bench import PaperConfig
 from outlast.papers.lincoln_skrzypek import analysis, drift, synergy, tolerance
 from outlast.papers.lincoln_skrzypek.trial import INPUTS_PER_FAILURE, MEMBERS, PASS, TAUGHT, USUAL
 from outlast.papers.reproduction import Finding, Reproduction, means
@@ -23,7 +23,7 @@ class LincolnSkrzypek(Reproduction):
     default_runs = 64
 
     @staticmethod
-    def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]:
+    def measure(pool: Pool[PaperConfig], settings: PaperConfig) -> dict[str, pd.DataFrame]:
         runs = synergy.measure(pool, settings) | drift.measure(pool, settings)
         return runs | tolerance.measure(pool, settings)
 

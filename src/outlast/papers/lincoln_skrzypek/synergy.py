@@ -6,39 +6,39 @@ import numpy as np
 import pandas as pd
 
 from outlast.jobs.jobs import Arrays, Pool
-from outlast.papers.bench import Settings, accuracy, columns, tabulated
+from outlast.papers.bench import PaperConfig, accuracy, columns, tabulated
 from outlast.papers.lincoln_skrzypek.trial import (
     PASS,
     TAUGHT,
     USUAL,
-    Block,
-    Recipe,
-    Trial,
+    ClusterRuns,
+    Hyperparameters,
+    RunBlock,
     blocks,
     scored_points,
 )
 
 PASSES = (256, TAUGHT)
-SIZES = {f"{hidden} hidden": Recipe(hidden) for hidden in (150, 75, 30, 15, 8, 5, 3, 2, 1)}
+SIZES = {f"{hidden} hidden": Hyperparameters(hidden) for hidden in (150, 75, 30, 15, 8, 5, 3, 2, 1)}
 # These stand for the paper's "more than one learning task": members that stall early, or are slow to start.
-UNSTEADY = {f"momentum {momentum}": Recipe(momentum=momentum) for momentum in (0.8, 0.9, 0.95, 0.99)}
-SLOW = {f"learning rate {rate}": Recipe(learning_rate=rate) for rate in (0.005, 0.02, 0.1)}
+UNSTEADY = {f"momentum {momentum}": Hyperparameters(momentum=momentum) for momentum in (0.8, 0.9, 0.95, 0.99)}
+SLOW = {f"learning rate {rate}": Hyperparameters(learning_rate=rate) for rate in (0.005, 0.02, 0.1)}
 RECIPES = SIZES | UNSTEADY | SLOW
 USUAL_NAME = f"{USUAL.hidden} hidden"
 MONOPOLY, _WATCHED_INPUTS = 0.99, 256
 
 
 @dataclass(frozen=True)
-class Lesson(Block):
+class SynergyBlock(RunBlock):
     """Those runs, taught by one of RECIPES."""
 
     recipe: str
 
 
-def advantage(settings: Settings, task: Lesson) -> Arrays:
+def advantage(settings: PaperConfig, task: SynergyBlock) -> Arrays:
     """The members' mean error beside the error of their average."""
     recipe, found = RECIPES[task.recipe], []
-    trial = Trial(settings, task.first_run, TAUGHT, recipe)
+    trial = ClusterRuns(settings, task.first_run, TAUGHT, recipe)
     for passes in PASSES:
         trial.teach(passes)
         members, cluster = trial.networks.outputs(trial.x), trial.networks.judged(trial.x)
@@ -57,9 +57,9 @@ def advantage(settings: Settings, task: Lesson) -> Arrays:
     return columns(found)
 
 
-def generalisation(settings: Settings, task: Block) -> Arrays:
+def generalisation(settings: PaperConfig, task: RunBlock) -> Arrays:
     """Accuracy outside the spheres, where nothing was taught."""
-    trial = Trial(settings, task.first_run, TAUGHT)
+    trial = ClusterRuns(settings, task.first_run, TAUGHT)
     trial.teach(TAUGHT)
     points, labels = scored_points(settings.seed, inside=False)
     return {
@@ -69,9 +69,9 @@ def generalisation(settings: Settings, task: Block) -> Arrays:
     }
 
 
-def weight_rule(settings: Settings, task: Block) -> Arrays:
+def weight_rule(settings: PaperConfig, task: RunBlock) -> Arrays:
     """How many inputs the printed rule takes to give one healthy member all the say, and whether the best."""
-    trial = Trial(settings, task.first_run, TAUGHT + _WATCHED_INPUTS // PASS)
+    trial = ClusterRuns(settings, task.first_run, TAUGHT + _WATCHED_INPUTS // PASS)
     trial.teach(TAUGHT)
     trial.networks.judge, largest = "printed", []
     for inputs in range(1, _WATCHED_INPUTS + 1):
@@ -86,10 +86,10 @@ def weight_rule(settings: Settings, task: Block) -> Arrays:
     }
 
 
-def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]:
+def measure(pool: Pool[PaperConfig], settings: PaperConfig) -> dict[str, pd.DataFrame]:
     """Every run of these experiments."""
-    lessons = [Lesson(first, recipe) for recipe in RECIPES for first in blocks(settings)]
-    usual = [Block(first) for first in blocks(settings)]
+    lessons = [SynergyBlock(first, recipe) for recipe in RECIPES for first in blocks(settings)]
+    usual = [RunBlock(first) for first in blocks(settings)]
     return {
         "advantage": tabulated(pool, advantage, lessons, "Cluster advantage"),
         "generalisation": tabulated(pool, generalisation, usual, "Generalisation"),

@@ -9,8 +9,8 @@ from torch import nn
 
 from outlast.jobs.jobs import Arrays, Pool
 from outlast.kernel.networks import Networks
-from outlast.papers.bench import Settings, accuracy, columns
-from outlast.papers.lincoln_skrzypek.trial import PASS, TAUGHT, Block, Trial, blocks
+from outlast.papers.bench import PaperConfig, accuracy, columns
+from outlast.papers.lincoln_skrzypek.trial import PASS, TAUGHT, ClusterRuns, RunBlock, blocks
 from outlast.stats.survival import end_of_life
 
 FLOOR = 95  # Life ends when the accuracy is first under this percentage.
@@ -41,18 +41,18 @@ SCHEMES = {
 
 
 @dataclass(frozen=True)
-class Mission(Block):
+class ToleranceBlock(RunBlock):
     """Runs that serve under one of SCHEMES."""
 
     scheme: str
 
 
-def serve_until_lost(settings: Settings, task: Mission) -> Arrays:
+def serve_until_lost(settings: PaperConfig, task: ToleranceBlock) -> Arrays:
     """The error and accuracy [checkpoints, runs, voices] and the lives [runs, voices] of what answers.
 
     That is the judge or, in a scheme with none, each member.
     """
-    scheme, trial = SCHEMES[task.scheme], Trial(settings, task.first_run, TAUGHT + HORIZON)
+    scheme, trial = SCHEMES[task.scheme], ClusterRuns(settings, task.first_run, TAUGHT + HORIZON)
     trial.teach(TAUGHT)
     schedules = trial.fail(HORIZON, _replace_by_copies(trial, scheme.copies) if scheme.copies else None)
     networks, errors, scores = trial.networks, [], []
@@ -80,9 +80,9 @@ def serve_until_lost(settings: Settings, task: Mission) -> Arrays:
     }
 
 
-def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]:
+def measure(pool: Pool[PaperConfig], settings: PaperConfig) -> dict[str, pd.DataFrame]:
     """Every run's history, and its life. One that outlasted the horizon is censored."""
-    missions = [Mission(first, scheme) for scheme in SCHEMES for first in blocks(settings)]
+    missions = [ToleranceBlock(first, scheme) for scheme in SCHEMES for first in blocks(settings)]
     history, lives = [], []
     for mission, found in zip(missions, pool.map(serve_until_lost, missions, "Fault tolerance"), strict=True):
         history += [
@@ -106,7 +106,7 @@ def measure(pool: Pool[Settings], settings: Settings) -> dict[str, pd.DataFrame]
     return {"tolerance": pd.DataFrame(columns(history)), "lives": pd.DataFrame(columns(lives))}
 
 
-def _replace_by_copies(trial: Trial, count: int) -> nn.Module:
+def _replace_by_copies(trial: ClusterRuns, count: int) -> nn.Module:
     """Put copies of each run's first member in its cluster's place, and return their shape."""
     clusters = [copy.deepcopy(trial.model) for _ in trial.runs]
     trial.networks.store(clusters)

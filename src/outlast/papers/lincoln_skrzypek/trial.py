@@ -15,7 +15,7 @@ from outlast.files.embedded import CENTRES, Examples, spheres
 from outlast.kernel.networks import Networks
 from outlast.kernel.patterns import Patterns
 from outlast.kernel.settings import Learning
-from outlast.papers.bench import Settings, perceptron
+from outlast.papers.bench import PaperConfig, perceptron
 
 MEMBERS, PASS, TAUGHT = 5, len(CENTRES), 1024
 INPUTS_PER_FAILURE = 350
@@ -25,7 +25,7 @@ _TARGETS = np.eye(PASS, dtype=np.float32)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     """How the members are built and taught. The paper gives only the hidden size."""
 
     hidden: int = 15
@@ -33,17 +33,17 @@ class Recipe:
     momentum: float = 0.5
 
 
-USUAL = Recipe()
+USUAL = Hyperparameters()
 
 
 @dataclass(frozen=True)
-class Block:
+class RunBlock:
     """The runs from `first_run` on."""
 
     first_run: int
 
 
-def blocks(settings: Settings) -> range:
+def blocks(settings: PaperConfig) -> range:
     """The first run of each block."""
     return range(0, settings.runs, _RUNS_IN_BLOCK)
 
@@ -59,10 +59,12 @@ def scored_points(seed: int, *, inside: bool) -> Examples:
     return points[wanted], distances[wanted].argmin(axis=1)
 
 
-class Trial:
+class ClusterRuns:
     """A block of runs, with points for so many `passes`. Every experiment meets the same points and links."""
 
-    def __init__(self, settings: Settings, first_run: int, passes: int, recipe: Recipe = USUAL) -> None:
+    def __init__(
+        self, settings: PaperConfig, first_run: int, passes: int, recipe: Hyperparameters = USUAL
+    ) -> None:
         self.runs = np.arange(first_run, min(first_run + _RUNS_IN_BLOCK, settings.runs))
         weights, lessons, stream, self._failures = np.random.default_rng((settings.seed, first_run)).spawn(4)
         self.model = nn.ModuleList(
