@@ -55,9 +55,9 @@ class Cluster(nn.Module):
                 )
                 raise InputError(f"The members' outputs do not match: {listing(shapes)}. {error}") from error
 
-        return (
-            stacked(*next(iter(heads[0].items()))) if len(heads[0]) == 1 else map_heads(stacked, outputs[0])
-        )
+        # A list may have an item for each row, and must stay a list for a batch of one.
+        is_lone = len(heads[0]) == 1 and not isinstance(outputs[0], list)
+        return stacked(*next(iter(heads[0].items()))) if is_lone else map_heads(stacked, outputs[0])
 
     def verdict(self, outputs: Any, *, served: bool = False) -> Any:
         """The judge's answer to `member_outputs`. It learns only from outputs that are `served`."""
@@ -69,6 +69,8 @@ class Cluster(nn.Module):
         return self.verdict(self.member_outputs(*args, **kwargs), served=self.judge.training)
 
     def _vote(self, outputs: Tensor, served: bool) -> Tensor:
+        if len(outputs) == 1:
+            return outputs[0]
         if not outputs.is_floating_point():
             return outputs.mode(0).values
         if outputs.ndim <= 2:

@@ -11,7 +11,7 @@ from outlast.evaluation.sequential import SequentialScore
 from outlast.stats.rates import Floats
 
 _FOLLOWED_DROPS = 3  # A run is followed until it has lost this many times what ends its life.
-_ROWS_AFTER_THE_END = 384
+_ROWS_AFTER_THE_END = 256
 
 
 class Hardware(Protocol):

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from outlast.evaluation.scorer import Measurement, Predict, Scorer
 
-_FIRST_LOOK, _GROWTH = 128, 3
+_FIRST_LOOK = 128
+_GROWTH = 1.6, 4  # Each look takes as many rows as should settle it, within these multiples of the last.
 _STANDARD_ERRORS = 3
 # The variance allows for this many more rows that changed as much as any can. A look in which nothing has
 # changed is then clear only if three standard errors of the whole margin would have shown.
@@ -31,19 +32,18 @@ class SequentialScore:
         scorer, errors, total = self._scorer, self._errors, self._scorer.rows
         self._looks += 1
         order = _permutation(total, (self._run + self._looks) % 32)
-        before, moved, squares, seen = 1 - errors.mean(), 0.0, 0.0, 0
+        before, moved, squares, seen, wanted = 1 - errors.mean(), 0.0, 0.0, 0, most or _FIRST_LOOK
         while True:
-            wanted = max(_FIRST_LOOK, _GROWTH * seen) if most is None else most
-            rows = order[seen : total if 3 * wanted > 2 * total else wanted]
+            rows = order[seen : total if wanted > 0.8 * total else wanted]
             found = np.minimum(scorer.errors(predict, rows), 4 * total)  # Enough to sink any score.
             changes, errors[rows], seen = found - errors[rows], found, seen + len(rows)
             moved, squares = moved + changes.sum(), squares + changes @ changes
-            score = 1 - errors.mean() if seen == total else before - moved / seen
-            variance = (
-                (squares - moved**2 / seen + _IMAGINED * self._heaviest**2) * (1 - seen / total) / seen**2
-            )
-            if most is not None or (score - floor) ** 2 >= _STANDARD_ERRORS**2 * variance:
-                return min(max(float(score), scorer.worst), 1.0)
+            score = float(1 - errors.mean() if seen == total else before - moved / seen)
+            spread = squares - moved**2 / seen + _IMAGINED * self._heaviest**2
+            doubt, gap = _STANDARD_ERRORS**2 * spread * (1 - seen / total) / seen**2, (score - floor) ** 2
+            if most or gap >= doubt:
+                return min(max(score, scorer.worst), 1.0)
+            wanted = int(seen * min(max(doubt / (gap or 1e-30), _GROWTH[0]), _GROWTH[1]))
 
     def latest(self) -> Measurement:
         """From what each row last showed."""

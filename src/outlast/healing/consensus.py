@@ -43,7 +43,7 @@ class Consensus(Repair):
         self._optimiser = (self.rule or Adam()).optimiser(self._weights)
         self._optimiser.state.update(zip(self._weights, self.state["optimiser"], strict=True))
 
-    def serve(self, inputs: Batch, labels: Any) -> Any:
+    def serve(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
         """One pass both answers and learns."""
         with differentiating(self.cluster):
             outputs = self.member_outputs(inputs)
@@ -52,7 +52,7 @@ class Consensus(Repair):
         self.work.forward += rows
         self.work.backward += rows
         with torch.no_grad():
-            return self.cluster.verdict(outputs, served=True)
+            return self.cluster.verdict(outputs, served=True) if is_heard else None
 
     def step(self, inputs: Batch, labels: Any) -> None:
         self.serve(inputs, labels)

@@ -78,9 +78,9 @@ class Repair(ABC):
         with torch.no_grad():
             return self.cluster.verdict(self.member_outputs(inputs), served=served)
 
-    def serve(self, inputs: Batch, labels: Any) -> Any:
-        """Answer a batch, then take a step."""
-        answer = self.answer(inputs, served=True)
+    def serve(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
+        """Answer a batch, then take a step. A simulation need not compute an answer that nobody hears."""
+        answer = self.answer(inputs, served=True) if is_heard else None
         self.work.served += (rows := batches.count(inputs) / self.cluster.runs)
         self.work.forward += rows
         self.step(inputs, labels)

@@ -24,11 +24,12 @@ from outlast.life.serving import Serving
 from outlast.modules import is_altered
 
 _MOST_WEIGHTS, _MOST_RUNS = 2**18, 8  # So that a fleet and its optimiser stay in the cache.
-# Each of these treats every row alone, so the rows of different networks can share a batch.
-_LAYERS = {
-    nn.Sequential, nn.Linear, nn.Flatten, nn.Dropout, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU,
-    nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softmax, nn.LogSoftmax, Logistic, Scale, Unscale,
+# Between a fleet's Linear layers the networks have an axis of their own, which these take no notice of.
+_ANYWHERE = {
+    nn.Sequential, nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU,
+    nn.Tanh, nn.Sigmoid, nn.Softmax, nn.LogSoftmax, Logistic, Unscale,
 }  # fmt: skip
+_IN_FRONT = {nn.Flatten, Scale}
 
 
 class FleetServing(Serving):
@@ -88,7 +89,7 @@ class Fleet(Cluster):
         alike = zip(
             *([each for each in m.modules() if type(each) is nn.Linear] for m in members), strict=True
         )
-        stacks = {id(layers[0]): _StackedLinear(layers * runs) for layers in alike}
+        stacks = {id(layers[0]): _StackedLinear(layers, runs) for layers in alike}
         super().__init__([copied(members[0], dict(stacks))], judge)
         self.runs, self._size, self._stacks = runs, len(members), list(stacks.values())
         self.eval().select(0, runs)
@@ -100,39 +101,42 @@ class Fleet(Cluster):
     def select(self, first: int, count: int) -> None:
         """Let only some runs answer."""
         for stack in self._stacks:
-            stack.selected[:] = first * self._size, count * self._size
+            stack.selected[:] = first, count
 
     def member_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
-        (inputs,), runs = args, self._stacks[0].selected[1] // self._size
-        for_each_member = inputs.unflatten(0, (runs, 1, -1)).expand(-1, self._size, *[-1] * inputs.ndim)
-        outputs: Tensor = self.members[0](for_each_member.flatten(0, 2))
-        return torch.unflatten(outputs, 0, (runs, self._size, -1)).transpose(0, 1).flatten(1, 2)
+        outputs: Tensor = self.members[0](*args)
+        return torch.unflatten(outputs, 0, (-1, self._size)).transpose(0, 1).flatten(1, 2)
 
 
 class _StackedLinear(nn.Module):
-    """The layers of several `networks`, end to end. Each `selected` one takes its share of the rows."""
+    """One layer of several `networks`, end to end. It gives `[networks of the selected runs, rows, units]`."""
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+    def __init__(self, layers: Sequence[nn.Linear], runs: int) -> None:
         super().__init__()
-        self.networks, self.selected = len(layers), [0, len(layers)]
-        self.weight = nn.Parameter(torch.cat([each.weight.detach() for each in layers]))
-        self.bias = nn.Parameter(torch.cat([each.bias.detach() for each in layers]))
+        self.networks, self._runs, self.selected = len(layers) * runs, runs, [0, runs]
+        self.weight = nn.Parameter(torch.cat([each.weight.detach() for each in layers] * runs))
+        self.bias = nn.Parameter(torch.cat([each.bias.detach() for each in layers] * runs))
 
     def forward(self, x: Tensor) -> Tensor:
-        (first, count), fan_in = self.selected, x.shape[-1]
-        weight, bias = self.weight.view(self.networks, -1, fan_in), self.bias.view(self.networks, 1, -1)
-        if count < self.networks:
-            weight, bias = weight[first : first + count], bias[first : first + count]
-        return torch.baddbmm(bias, x.reshape(count, -1, fan_in), weight.mT).view(*x.shape[:-1], -1)
+        (first, count), fan_in, units = self.selected, x.shape[-1], len(self.weight) // self.networks
+        weight, bias = self.weight, self.bias
+        if count < self._runs:
+            weight, bias = (each.view(self._runs, -1)[first : first + count] for each in (weight, bias))
+        if x.ndim == 2:  # The members of a run read the same rows, and so share one product.
+            x = x.reshape(count, -1, fan_in)
+        sums = torch.baddbmm(bias.view(len(x), -1, 1), weight.view(len(x), -1, fan_in), x.mT)
+        return sums.view(-1, units, x.shape[1]).mT
 
 
 def _is_like(first: nn.Module, member: nn.Module) -> bool:
     """Whether a member is a plain chain of such layers, and differs from the first in its weights alone."""
     layers = [layer for _, layer in member.named_modules(remove_duplicate=False)]
-    weights = list(member.parameters())
+    kinds, weights = list(map(type, layers)), list(member.parameters())
     return (
-        all(type(layer) in _LAYERS and not is_altered(layer) for layer in layers)
-        and 0 < len(weights) == 2 * sum(type(layer) is nn.Linear for layer in layers)
+        0 < len(weights) == 2 * kinds.count(nn.Linear)
+        and set(kinds) <= _ANYWHERE | _IN_FRONT
+        and _IN_FRONT.isdisjoint(kinds[kinds.index(nn.Linear) :])
+        and all(getattr(layer, "dim", -1) == -1 and not is_altered(layer) for layer in layers)
         and all(type(each) is nn.Parameter and each.requires_grad for each in weights)
         and repr(member) == repr(first)
         and all(map(torch.equal, member.buffers(), first.buffers(), strict=True))

@@ -41,7 +41,7 @@ class Serving:
         self._damaged = cleanup.enter_context(Damage(self.cluster, targets))
         is_protected = any(map(is_altered, nn.ModuleList(design.members).modules()))
         self._advance = partial(scrubbing.advance if is_protected else Damage.advance, self._damaged)
-        self._reacts = self._repair is not None or type(self.cluster.judge).observe is not Judge.observe
+        self._is_heard = type(self.cluster.judge).observe is not Judge.observe  # By a judge that learns.
         self._ages = is_protected or any(target.hits.uses("decay") for target in targets)
         self._served = self._failed = 0
         self.predictors: Sequence[Predict] = [self.predict]
@@ -58,7 +58,7 @@ class Serving:
     def advance(self, time: float) -> bool:
         """Serve the whole batches, and meet the failures, up to `time`."""
         size = self._runs.design.strategy.batch_size
-        while self._reacts and self._served + size <= time:
+        while (self._repair or self._is_heard) and self._served + size <= time:
             rows = torch.from_numpy(self._runs.rows(self._served, self._served + size).T.flatten())
             self._served += size
             self._advance(max(self._served - 1, self._damaged.time))
@@ -82,5 +82,6 @@ class Serving:
         if self._repair is None:
             self.cluster.verdict(forward(self.cluster.member_outputs, inputs), served=True)
         else:
-            self._repair.serve(inputs, None if self._labels is None else batches.take(self._labels, rows))
+            labels = None if self._labels is None else batches.take(self._labels, rows)
+            self._repair.serve(inputs, labels, is_heard=self._is_heard)
             settle(self.cluster)  # What it wrote into a failed cell is lost.
