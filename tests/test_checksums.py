@@ -5,8 +5,8 @@ from torch import nn
 
 import outlast
 from outlast.checksums import read_checked, write_checked
-from outlast.cluster import checkpoints
 from outlast.files.models import load_model
+from outlast.healing import checkpoints
 
 CPU = torch.device("cpu")
 KINDS = {

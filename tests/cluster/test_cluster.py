@@ -87,7 +87,7 @@ def test_members_may_differ_in_architecture_and_calling_convention():
     [
         (
             lambda: Cluster([nn.Linear(2, 3), nn.Linear(2, 4)]),
-            r"member 0 gives \(1, 3\), member 1 gives \(1, 4\)",
+            r"member 0 gives \[1, 3\], member 1 gives \[1, 4\]",
         ),
         (lambda: Cluster([nn.Linear(2, 3)] * 3), "listed twice"),
         (lambda: Cluster([]), "one or more"),

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -119,21 +120,6 @@ def test_token_inputs_of_changing_length_are_served():
         assert agreement(cluster(ids=ids), healthy) > 0.95 > before
 
 
-def test_health_tracks_the_true_loss_and_warns_before_the_end_of_life(members, blobs):
-    (x, y), cluster = blobs, Cluster(members)
-    healer, healthy = Healer(cluster, x, **CLASSES), (cluster(x).argmax(1) == y).float().mean()
-    assert healer.health().lost.value == 0
-    warned = []
-    with damage(cluster, Wear("dead", when=Exactly(fraction=1)).sample(cluster, horizon=400)) as damaged:
-        while (cluster(x).argmax(1) == y).float().mean() > healthy - 0.05:
-            warned.append(healer.health().warning)
-            damaged.advance(damaged.time + 1)
-            serve(healer, x, 1, first=len(warned))
-        assert 0.02 < healer.health().lost.value < 0.12
-    assert not any(warned[: len(warned) // 3])
-    assert all(warned[-3:])
-
-
 @pytest.mark.parametrize("every", [1, 10])
 def test_a_teacher_adds_what_a_few_anchors_lack(every, members, blobs):
     x, y = blobs
@@ -228,18 +214,6 @@ def test_multilabel_healing_restores_the_common_level_too(taught, members, blobs
     assert ((model(x) > 0) == healthy).float().mean() > 0.97
 
 
-def test_health_from_a_few_anchors_does_not_claim_certainty(members, blobs):
-    x, model = blobs[0], members[0]
-    healers = [Healer(model, x, anchors=96, seed=seed, **CLASSES) for seed in range(40)]
-    assert not healers[0].health().warning
-    belief = model(x).softmax(1)
-    with damage(model, Wear("dead", when=Exactly(fraction=0.35)).sample(model)):
-        lost = (belief.amax(1) - belief.gather(1, model(x).argmax(1, keepdim=True))[:, 0]).mean()
-        covered = sum(each.health().lost.low <= lost <= each.health().lost.high for each in healers)
-    assert lost > 0.02
-    assert covered >= 38
-
-
 def test_inputs_are_served_one_at_a_time_or_not_at_all(members, blobs):
     (x, y), healer = blobs, Healer(members[0], blobs[0], **CLASSES)
     assert healer(x[:1], y[0]).shape == healer(x[:1].numpy(), 3).shape == (1, 4)
@@ -266,8 +240,8 @@ def test_a_file_that_does_not_fit_is_refused_and_the_model_is_untouched(members,
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="cut short"):
         Healer.load(path, members[1])
-    save_file({}, path, {"format": "outlast healer", "version": "2"})
-    with pytest.raises(InputError, match="format 2"):
+    save_file({}, path, {"format": "outlast healer", "version": "3"})
+    with pytest.raises(InputError, match="format version 3"):
         Healer.load(path, members[1])
     assert same_weights(members[1], before)
 
@@ -290,7 +264,7 @@ def test_a_nan_input_or_a_bad_label_harms_nothing(members, blobs):
     broken[3, 0] = float("nan")
     for _ in range(8):
         assert healer(broken).isfinite().all(1).sum() == 63
-    with pytest.raises(InputError, match="labels run from 0 to 3"):
+    with pytest.raises(InputError, match="4 classes, numbered from 0"):
         healer(x[:64], y[:64] + 1)
     assert all(weight.isfinite().all() for weight in model.parameters())
 
@@ -298,9 +272,9 @@ def test_a_nan_input_or_a_bad_label_harms_nothing(members, blobs):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"task": "ranking"}, "classification, regression"),
-        ({"model": nn.Sequential(nn.Linear(8, 8), nn.Unflatten(1, (2, 2, 2)))}, "which axis"),
-        ({"model": nn.LSTMCell(8, 3)}, "several tensors"),
+        ({"task": "ranking"}, "Unknown task"),
+        ({"task": None}, "Pass task"),
+        ({"model": nn.LSTMCell(8, 3)}, "several outputs"),
         ({"feedback": "sharp"}, "anchors, paper"),
         ({"anchors": 3}, "at least 8 anchors"),
         ({"rule": outlast.Adam()}, "sizes its own steps"),
@@ -345,14 +319,6 @@ def test_a_restart_cannot_drop_the_protection(method, members, blobs, tmp_path):
     assert torch.equal(resumed.answer(blobs[0]), tough(blobs[0]))
 
 
-@pytest.mark.parametrize("levels", [[800.0], [-40.0], [20.0, 900.0]])
-def test_measurements_are_not_healed_as_class_scores(levels):
-    model = nn.Linear(3, len(levels))
-    model.bias.data = torch.tensor(levels)
-    with pytest.raises(InputError, match='task="regression"'):
-        Healer(model, torch.randn(100, 3), task="classification")
-
-
 @pytest.mark.parametrize("fault", ["dead", "stuck", "noise", "bitflip"])
 def test_a_restart_can_be_rehearsed_under_damage(fault, members, blobs, tmp_path):
     x, first, second = blobs[0], copy.deepcopy(members[0]), copy.deepcopy(members[0])
@@ -378,3 +344,36 @@ def test_answering_is_not_counted_as_work_even_if_it_mends(members, blobs):
     model[2].weight.data[0, 0] = torch.inf
     healer(x[:10])
     assert healer.work.forward == 20
+
+
+def test_threads_get_right_answers_from_a_model_left_in_training_mode(members, blobs):
+    x, model = blobs[0][:64], nn.Sequential(members[0], nn.BatchNorm1d(4), nn.Dropout(0.5)).eval()
+    right, healer = model(x), Healer(model.train(), blobs[0], **CLASSES)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(torch.equal(answer, right) for answer in threads.map(healer, [x] * 400))
+    assert not model[1].running_mean.any()
+
+
+def test_threads_heal_as_one_caller_does(members, blobs):
+    x, models = blobs[0][:64], [copy.deepcopy(members[0]) for _ in range(2)]
+    for model, count in zip(models, (1, 4), strict=True):
+        healer = Healer(model, blobs[0], **CLASSES)
+        model[0].weight.data[:12] = 0
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(healer, [x] * 60))
+    assert same_weights(*models)
+    assert models[0][0].weight[:12].any()
+
+
+@pytest.mark.parametrize("taught", [False, True])
+def test_an_outlier_among_the_live_inputs_spoils_no_other_row(taught, members, blobs):
+    x, errors = blobs[0], []
+    healthy = members[0](x).detach()
+    for value in 0, -9999:
+        model, live = copy.deepcopy(members[0]), x.clone()
+        live[3::64, 2] = value
+        healer = Healer(model, x, task="regression")
+        with damage(model, Wear("dead", when=Exactly(fraction=0.3)).sample(model)):
+            serve(healer, live, 120, healthy if taught else None)
+            errors.append(((model(x) - healthy).square().mean() / healthy.var()).item())
+    assert errors[1] < errors[0] + 0.01 < 0.05

@@ -92,3 +92,16 @@ def test_loading_clean_weights_does_not_mend_a_healers_dead_links(members, blobs
         damaged = healer.answer(x)
         cluster.load_state_dict(golden)
         assert torch.equal(healer.answer(x), damaged)
+
+
+def test_an_output_whose_own_links_are_small_heals_as_the_others_do():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(5, 24), nn.Tanh(), nn.Linear(24, 2)), torch.randn(300, 5)
+    small, units = copy.deepcopy(model), torch.tensor([1, 1e-3])
+    small[2].weight.data *= units[:, None]
+    small[2].bias.data *= units
+    (new, _), (hurt, _), (usual, _) = heal(model, x, "regression")
+    healed = heal(small, x, "regression")[-1][0] / units
+    before, expected, found = ((each - new).square().mean(0) for each in (hurt, usual, healed))
+    assert (found < before / 5).all()
+    assert (found < 2 * expected).all()

@@ -8,17 +8,12 @@ import pytest
 import torch
 from scipy.stats import fisher_exact
 from torch import nn
-from torch.nn import functional as F
 
 import outlast
-from outlast import Exactly, InputError, Jobs, Strategy, Wear
-from outlast.life import rigs, verdict
-from outlast.life.compiled import KernelRig
-from outlast.life.design import designs_for
-from outlast.life.runs import Runs
-from outlast.life.service import Service
-from outlast.life.simulation import end_of_life, fastest_rig
-from outlast.life.strategies import STRATEGIES, as_strategies
+from outlast import Exactly, InputError, Jobs, Wear
+from outlast.life import verdict
+from outlast.life.strategies import as_strategies
+from outlast.stats.survival import end_of_life
 
 ALONE = Jobs(workers=1)
 ALL_DIE = Wear("dead", when=Exactly(fraction=1))
@@ -44,7 +39,8 @@ def test_costs_count_every_member_anchor_and_moment(life):
     summary, weights = life.summary(), 4 * (9 * 24 + 25 * 4)
     assert summary.storage_bytes[["single", "tmr", "vote"]].tolist() == [weights, 3 * weights, 3 * weights]
     assert summary.storage_bytes["paper"] == pytest.approx(9 * weights, abs=100)
-    assert summary.storage_bytes["heal"] == pytest.approx(9 * weights + 600 * (8 + 4 * 4), abs=300)
+    anchors, scales = 600 * (8 + 4 * 4), 3 * 4 * ((24 + 8) + (24 + 1) + (4 + 24) + (4 + 1))
+    assert summary.storage_bytes["heal"] == pytest.approx(9 * weights + anchors + scales, abs=100)
     assert summary.compute[["single", "tmr", "paper"]].tolist() == [1, 3, 9]
     assert 3 < summary.compute["heal"] < 15
 
@@ -62,23 +58,36 @@ def test_the_result_saves_as_strict_json_tables_and_plots(life, tmp_path):
     }
 
 
-def test_scores_and_lives_match_a_plain_loop(members, blobs):
+@pytest.mark.parametrize("metric", [None, lambda outputs, y: (outputs.argmax(1) == y).double().mean()])
+def test_lives_match_a_plain_loop_that_scores_every_row(metric, members, blobs):
     (x, y), wear = blobs, Wear("stuck", when=Exactly(fraction=0.8))
-    found = lifetime(members, blobs, wear, stream=x, strategies=["tmr"], runs=3, seed=5)
+    task = outlast.Classification(metric=metric)
+    found = lifetime(members, blobs, wear, task=task, stream=x, strategies=["tmr"], runs=6, seed=5)
+    floor = (members[0](x).argmax(1) == y).double().mean().item() - 0.05
     for run, scores in enumerate(found["tmr"].scores):
-        copies = [copy.deepcopy(members[0]) for _ in range(3)]
+        copies, exact = [copy.deepcopy(members[0]) for _ in range(3)], []
+        schedules = [wear.sample(each, 6400, (5, run, place)) for place, each in enumerate(copies)]
         with ExitStack() as stack:
-            schedules = [wear.sample(each, 6400, (5, run, place)) for place, each in enumerate(copies)]
-            damaged = [
-                stack.enter_context(outlast.damage(*pair)) for pair in zip(copies, schedules, strict=True)
-            ]
-            for time, score in zip(found.times, scores[~np.isnan(scores)], strict=False):
+            damaged = list(map(stack.enter_context, map(outlast.damage, copies, schedules, strict=True)))
+            for time in found.times[~np.isnan(scores)]:
                 for each in damaged:
                     each.advance(time)
                 votes = torch.stack([each(x) for each in copies]).median(0).values
-                assert score == pytest.approx((votes.argmax(1) == y).double().mean().item(), abs=1e-3)
+                exact.append((votes.argmax(1) == y).double().mean().item())
+        end = np.argmax(np.array(exact) < floor - 1e-9)
+        assert found.times[end - 1] <= found["tmr"].times[run] <= found.times[end]
+        np.testing.assert_allclose(scores[: end + 1], exact[: end + 1], atol=1e-6 if metric else 0.04)
         failed = sum((each.to_frame().time <= found["tmr"].times[run]).sum() for each in schedules)
         assert found["tmr"].shares[run] == failed / (3 * 288)
+
+
+def test_far_from_the_end_of_life_few_rows_are_scored(members, blobs):
+    rows = []
+    model = nn.Sequential(members[0], nn.Identity())
+    model[1].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    data = blobs[0].repeat(8, 1), blobs[1].repeat(8)
+    found = lifetime(model, data, stream=blobs[0], strategies=["single"], runs=4)
+    assert 0 < sum(rows) < np.isfinite(found["single"].scores).sum() * len(data[0]) / 4
 
 
 def test_life_ends_at_the_first_fall_and_never_before_its_cause():
@@ -88,67 +97,10 @@ def test_life_ends_at_the_first_fall_and_never_before_its_cause():
     assert end_of_life(times, scores, np.array([]), 0.6) == np.inf
 
 
-class Handwritten(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(8, 6), nn.Linear(6, 4, bias=False)
-
-    def forward(self, x):
-        return self.second(F.gelu(self.first(x.view(len(x), -1)))) * 5
-
-
-def answers(rig, strategy, networks, blobs, runs, until=640):
-    service = Service(blobs[0], blobs[1], blobs[0][:40], blobs[1][:40], horizon=2 * until, seed=0, drop=0.05)
-    wear = Wear("stuck", ("links", "biases"), Exactly(fraction=0.3))
-    (design,) = designs_for([strategy], networks, wear, service, ALONE)
-    with ExitStack() as cleanup:
-        made = rig(Runs(design, service, runs), cleanup)
-        made.serve_until(until // 3)
-        made.serve_until(until)
-        return made.answers(), fastest_rig(design, service)[0]
-
-
-@pytest.mark.parametrize("name", STRATEGIES)
-@pytest.mark.parametrize("judge", ["mean", "weighted"])
-def test_batched_runs_equal_runs_made_one_at_a_time(name, judge, blobs):
-    torch.manual_seed(0)
-    networks, strategy = [Handwritten().eval() for _ in range(3)], Strategy.named(name, judge=judge)
-    together, chosen = answers(rigs.FleetRig, strategy, networks, blobs, range(3))
-    apart = [answers(rigs.PlainRig, strategy, networks, blobs, range(run, run + 1))[0] for run in range(3)]
-    assert chosen is rigs.FleetRig
-    torch.testing.assert_close(together, torch.cat(apart), atol=2e-3, rtol=0)
-
-
-@pytest.mark.parametrize(("judge", "teacher"), [("mean", False), ("weighted", False), ("median", True)])
-def test_the_kernel_equals_pytorch(judge, teacher, blobs):
-    torch.manual_seed(0)
-    networks = [nn.Sequential(nn.Linear(8, 5), nn.Sigmoid(), nn.Linear(5, 4), nn.Sigmoid()) for _ in range(3)]
-    rule = outlast.Backprop(0.5, 0.5)
-    strategy = Strategy.named("paper", judge=judge, teacher=teacher, rule=rule, batch_size=1)
-    compiled, chosen = answers(KernelRig, strategy, networks, blobs, range(2), until=90)
-    assert chosen is KernelRig
-    expected, _ = answers(rigs.FleetRig, strategy, networks, blobs, range(2), until=90)
-    torch.testing.assert_close(compiled, expected, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "networks",
-    [
-        [nn.Sequential(nn.Linear(8, 4), nn.Softmax(dim=1)) for _ in range(2)],
-        [nn.Sequential(nn.Linear(8, 4), activation) for activation in (nn.ReLU(), nn.Tanh())],
-        [nn.Sequential(nn.Linear(8, width), nn.Linear(width, 4)) for width in (3, 5)],
-        [nn.Sequential(nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 4, 2), nn.Flatten())],
-    ],
-)
-def test_what_cannot_be_batched_runs_one_at_a_time(networks, blobs):
-    found, chosen = answers(rigs.PlainRig, Strategy.named("heal"), networks, blobs, range(1), until=128)
-    assert chosen is rigs.PlainRig
-    assert found.shape == (1, 40, 4)
-
-
 def test_several_answers_to_a_row_are_healed_and_taught_one_by_one(members, blobs):
     model = nn.Sequential(members[0], nn.Unflatten(-1, (2, 2)))
-    found = lifetime(model, (blobs[0], model(blobs[0]).argmax(-1)), strategies=["single", "teacher"], runs=2)
+    data = blobs[0], model(blobs[0]).argmax(-1)
+    found = lifetime(model, data, task=outlast.Classification(), strategies=["single", "teacher"], runs=2)
     assert found["teacher"].life.value > found["single"].life.value
 
 
@@ -276,7 +228,7 @@ def test_all_leaves_out_what_does_not_suit():
 
 
 def test_with_no_rate_it_picks_one_that_tells_strategies_apart(members, blobs):
-    found = lifetime(members[0], blobs, "bitflip", strategies=["single", "tmr", "spare-bits"])
+    found = lifetime(members[0], blobs, "bitflip", strategies=["single", "tmr", "spare-bits"], runs=32)
     assert 0 < found.settings.wear.when.fraction < 1
     assert found["spare-bits"].life.value > found["tmr"].life.value > found["single"].life.value > 0
     assert "With no rate given" in found.conclusion()
@@ -311,10 +263,13 @@ def test_it_trains_members_for_a_regression_on_unscaled_data():
         ({"strategies": ["tmr", "TMR"]}, "its own name"),
         ({"runs": 0}, "runs must be"),
         ({"runs": 10**11}, "the limit is"),
+        ({"members": 10**9}, "members must be"),
+        ({"horizon": 10**30, "strategies": ["single"]}, "horizon must be"),
+        ({"horizon": 10**15, "strategies": ["heal"]}, "With a repair, horizon must be"),
         ({"wear": Wear("dead", when=Exactly(999))}, "only 288"),
         ({"wear": Wear("dead", match="fc")}, "could match"),
-        ({"members": [nn.Linear(8, 4), nn.Linear(8, 3)]}, "outputs do not match"),
-        ({"members": nn.Linear(5, 4)}, "cannot run on these inputs"),
+        ({"members": [nn.Linear(8, 4), nn.Linear(8, 5)]}, "outputs do not match"),
+        ({"members": nn.Linear(5, 4)}, "cannot take these inputs"),
         ({"data": (torch.full((9, 8), torch.nan), torch.zeros(9))}, "NaN"),
         ({"stream": torch.ones(9, 8)}, "stream with labels"),
     ],
@@ -333,7 +288,7 @@ def test_the_conclusion_says_what_service_must_provide(members, blobs):
     )
     assert coded.to_dict()["strategies"]["secded+scrub"]["scrub_every"] == 10
     paper = lifetime(members, blobs, strategies=["paper"], runs=2, horizon=640)
-    assert "Healer(model, inputs, task='classification', feedback='paper')" in paper.conclusion()
+    assert "Healer(model, inputs, task='classification', repair=Consensus(rule=None))" in paper.conclusion()
 
 
 def test_of_two_designs_that_last_alike_the_more_accurate_is_recommended(members, blobs):

@@ -1,4 +1,4 @@
-"""The default repair: the judge's answer is trained back to the anchors, so members make up for each other."""
+"""The default repair: it trains the judge's answer back to the anchors, so members cover for each other."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +14,15 @@ from outlast.heads import finite_rows, heads_of, map_heads
 from outlast.healing.anchors import Anchors
 from outlast.healing.polyak import WILD, Polyak
 from outlast.healing.repair import Repair, differentiating, learning_weights
-from outlast.tasks.task import DISAGREEMENT
+from outlast.tasks.task import DISAGREEMENT, Task
 
 ROUND = 64  # A round comes once in this many inputs, and replays as many anchors.
 # Shares of the divergence of an answer that ignores the input: the least that is worth a step, and the most
 # that a step aims to remove. Aiming higher can throw a badly damaged deep network into saturation.
-_TOLERANCE, _AMBITION = 1e-3, 0.3
+TOLERANCE, _AMBITION = 1e-3, 0.3
 _LONGEST_REST = 32  # Rounds between checks while nothing is wrong.
 _SET_ASIDE = 8  # One anchor in this many is never learnt from, and so can tell the cluster's health.
+_POOL = 16  # Inputs searched for a rare class, for each anchor.
 _TEACHER_WEIGHT = 0.25
 
 
@@ -36,6 +37,7 @@ class Anchored(Repair):
     anchors: int = 2048
 
     keeps_runs_apart = True
+    _rerun = 0  # Rows of this batch that were passed again after mending.
 
     def __post_init__(self) -> None:
         require_count("anchors", self.anchors)
@@ -45,7 +47,7 @@ class Anchored(Repair):
         self._limits: dict[str, float] = {}
         self._require_one_function(batches.take(inputs, slice(16)))
         self.state = {
-            "anchors": vars(Anchors.record(self.outputs, inputs, self.anchors, seed)),
+            "anchors": vars(self._chosen_anchors(inputs, torch.Generator().manual_seed(seed))),
             "limits": self._usual_limits(batches.take(inputs, batches.spread(batches.count(inputs), 256))),
             "optimiser": Polyak.fresh_state(self.cluster, weights, runs),
             "clock": {"rounds": 0, "inputs": 0, "rest": (0,) * runs, "due": (0,) * runs},
@@ -56,9 +58,7 @@ class Anchored(Repair):
         self.kept, self._clock = Anchors(**self.state["anchors"]), self.state["clock"]
         self.witnesses = max(len(self.kept) // _SET_ASIDE, 2)
         self.learnt, self._limits = self.kept.after(self.witnesses), self.state["limits"]
-        # Inputs count only for their padding, which no rounding touches.
-        targets = self.task.without_metric().targets(self.kept.codes, self.kept.answers, None)
-        self.fitted = self.task.without_metric().fitted(targets, targets, DISAGREEMENT)
+        self.fitted = self._fitted_to(self.kept)
         self.spread = self.fitted.spread(self.kept.answers)
         self._weights = learning_weights(self.cluster)
         self._optimiser = Polyak(self._weights, self.state["optimiser"])
@@ -81,8 +81,14 @@ class Anchored(Repair):
             return outputs
         if self._optimiser.mend():
             self._clock["due"] = (0,) * self.cluster.runs
-            outputs = super().member_outputs(inputs)
+            outputs, self._rerun = super().member_outputs(inputs), self._rerun + batches.count(inputs)
         return map_heads(lambda name, head: _tamed(head, self._limits.get(name)), outputs)
+
+    def serve(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
+        self._rerun = 0
+        answer = super().serve(inputs, labels, is_heard=is_heard)
+        self.work.forward += self._rerun / self.cluster.runs
+        return answer
 
     def step(self, inputs: Batch, labels: Any) -> None:
         clock = self._clock
@@ -92,6 +98,24 @@ class Anchored(Repair):
             if min(clock["due"]) <= clock["rounds"]:
                 with differentiating(self.cluster):
                     self._heal(inputs, labels)
+
+    def _chosen_anchors(self, inputs: Batch, rng: torch.Generator) -> Anchors:
+        """At random, but a rare class gets the share of them that it has in the task's own score."""
+        self.chosen = torch.randperm(batches.count(inputs), generator=rng)
+        anchors = Anchors.record(self.outputs, inputs, self.chosen, self.anchors)
+        task, pool = self._fitted_to(anchors), self.chosen[: _POOL * len(anchors)]
+        if self.task.has_metric or len(pool) == len(anchors) or heaviest(task, anchors) <= 1:
+            return anchors
+        parts = batches.split(batches.take(inputs, pool))
+        rarity = torch.cat([task.rarity(task.targets(part, self.outputs(part), None)) for part in parts])
+        drawn = torch.multinomial(rarity.cpu() + 1e-9, len(anchors), generator=rng)
+        self.chosen, self.task = pool[drawn.sort().values], self.task.replaced(**task.settings())
+        return Anchors.record(self.outputs, inputs, self.chosen, self.anchors)
+
+    def _fitted_to(self, anchors: Anchors) -> Task:
+        task = self.task.without_metric()
+        targets = _targets(task, anchors)
+        return task.fitted(targets, targets, DISAGREEMENT)
 
     def _heal(self, live: Batch, labels: Any) -> None:
         self._optimiser.mend()
@@ -117,7 +141,7 @@ class Anchored(Repair):
         """Whether each run takes a step. Where its check was due, this sets the time of the next."""
         now, rests, dues = self._clock["rounds"], list(self._clock["rest"]), list(self._clock["due"])
         active = [
-            due <= now and error > _TOLERANCE * self.spread for due, error in zip(dues, errors, strict=True)
+            due <= now and error > TOLERANCE * self.spread for due, error in zip(dues, errors, strict=True)
         ]
         for run in (run for run, due in enumerate(self._clock["due"]) if due <= now):
             rests[run] = 1 if active[run] else min(max(2 * rests[run], 1), _LONGEST_REST)
@@ -127,12 +151,13 @@ class Anchored(Repair):
         return active
 
     def _taught(self, inputs: Batch, labels: Any) -> Tensor:
-        """Each live row's loss. None counts for much more than a blind answer's, so no outlier can rule."""
+        """Each live row's loss. None counts for much more than a blind answer's, and a wild one for nothing."""
         usable = finite_rows(inputs)
         inputs = batches.each(lambda each: each.nan_to_num(0, 0, 0), inputs)
         outputs = self._differentiable(inputs)
         losses = self.fitted.loss(outputs, self.fitted.targets(inputs, outputs, labels))
-        return (losses / (losses.detach() / (8 * self.spread)).clamp(min=1)).where(usable, 0)
+        sizes = losses.detach() / self.spread
+        return (losses / (sizes / 8).clamp(min=1)).where(usable & (sizes <= WILD**2), 0)
 
     def _differentiable(self, inputs: Batch) -> Any:
         return self.task.read(self.cluster.verdict(self.member_outputs(inputs)), inputs)
@@ -159,8 +184,18 @@ class Anchored(Repair):
             if (ours - served).abs().max() > 0.05 * served.abs().max():
                 raise InputError(
                     "The model answers differently when gradients are on, so it cannot heal. Leave padded "
-                    "positions out of its answer, or build nn.TransformerEncoder with enable_nested_tensor=False."
+                    "positions out of its answer, or build nn.TransformerEncoder with "
+                    "enable_nested_tensor=False."
                 )
+
+
+def heaviest(task: Task, anchors: Anchors) -> float:
+    """How many average rows the rarest of the anchors counts for."""
+    return float(task.rarity(_targets(task, anchors)).max())
+
+
+def _targets(task: Task, anchors: Anchors) -> Any:
+    return task.targets(anchors.codes, anchors.answers, None)  # Inputs count only for their padding.
 
 
 def _tamed(outputs: Any, limit: float | None) -> Any:

@@ -29,16 +29,16 @@ class Anchors:
     answers: Any
 
     @classmethod
-    def record(cls, predict: Callable[[Batch], Any], inputs: Batch, most: int, seed: int) -> Anchors:
-        """Keep up to `most` of the inputs: the first in `order`."""
-        first, rows = batches.take(inputs, slice(1)), batches.count(inputs)
+    def record(cls, predict: Callable[[Batch], Any], inputs: Batch, order: Tensor, most: int) -> Anchors:
+        """Keep up to `most` of the inputs: the first in this `order`."""
+        first, rows = batches.take(inputs, slice(1)), len(order)
         row_bytes = sum(each.nbytes for part in (first, predict(first)) for each in batches.tensors(part))
         if (size := min(most, rows, MOST_BYTES // row_bytes)) < FEWEST:
             raise InputError(
                 f"Healing needs at least {FEWEST} anchors, and a few thousand do best. There are {rows} "
                 f"inputs, {most} were asked for, and {MOST_BYTES // row_bytes} fit in 256 MiB."
             )
-        chosen = batches.take(inputs, cls.order(rows, seed)[:size])
+        chosen = batches.take(inputs, order[:size])
         low = batches.each(lambda x: x.amin(0) if x.is_floating_point() else x.new_empty(0), chosen)
         step = batches.each(lambda x, low: (x.amax(0) - low) / _LEVELS if low.numel() else low, chosen, low)
         codes = batches.each(_encode, chosen, low, step)
@@ -51,11 +51,6 @@ class Anchors:
         if not finite_rows(anchors.answers).all():
             raise InputError("The model gives NaN or infinity already. Commission it while it is healthy.")
         return anchors
-
-    @staticmethod
-    def order(rows: int, seed: int) -> Tensor:
-        """The inputs that become anchors first."""
-        return torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
 
     def after(self, rows: int) -> Anchors:
         """All but the first few, in the same memory."""

@@ -55,7 +55,7 @@ def _distances(rows: Batch, learnt: Batch) -> Tensor:
 
 
 def _distance(rows: Tensor, learnt: Tensor) -> Tensor:
-    """For tokens, the share that no anchor has. For numbers, to the nearest anchor, in units of their range."""
+    """For tokens, the share that no anchor has. For numbers, to the nearest anchor, over their range."""
     if not learnt.is_floating_point():
         return torch.isin(rows.long(), learnt.long(), invert=True).reshape(len(rows), -1).float().mean(1)
     if rows.shape[1:] != learnt.shape[1:]:

@@ -21,7 +21,6 @@ from outlast.faults.damage import settle
 from outlast.hardening.description import describe
 from outlast.healing import checkpoints, format_1
 from outlast.healing.anchored import Anchored
-from outlast.healing.anchors import Anchors
 from outlast.healing.consensus import Consensus
 from outlast.healing.coverage import Recent
 from outlast.healing.health import Health, health_of
@@ -79,8 +78,7 @@ class Healer:
             self.repair.attach(self.cluster, settled)
             self.repair.start(inputs, seed)
         if labels is not None and isinstance(self.repair, Anchored):
-            witnesses = Anchors.order(batches.count(inputs), seed)[: self.repair.witnesses]
-            self._labels = batches.take(labels, witnesses)
+            self._labels = batches.take(labels, self.repair.chosen[: self.repair.witnesses])
 
     def __call__(self, inputs: Any, labels: Any = None) -> Any:
         """Answer a batch, as the cluster would, and then mend it. Give `labels` whenever there are any."""
@@ -104,7 +102,7 @@ class Healer:
         """Test the cluster on anchors that it never learns from.
 
         Args:
-            drop: The loss of score that matters. It warns once half of that may be gone, or if it cannot tell.
+            drop: The loss of score that matters. It warns once half of it may be gone, or if it cannot tell.
         """
         require_between("drop", drop, 0)
         if not isinstance(self.repair, Anchored):

@@ -58,11 +58,12 @@ def _as_dataset(data: Any, model: nn.Module | None, task: str | None) -> Dataset
 
 
 def _for_training(inputs: Batch, targets: Any, task: str | None) -> Dataset:
-    """Whole numbers are classes, and floats are values, unless the `task` says otherwise."""
+    """Integers and a column of 0 and 1 are classes, and other floats values, unless the `task` is named."""
     inputs = batches.each(Tensor.float, inputs)
     if task not in (None, "classification", "multilabel", "regression") or not isinstance(targets, Tensor):
         raise InputError("Outlast trains networks for classes, labels or values alone. Pass your own model.")
-    if task == "regression" or (task is None and targets.is_floating_point()):
+    is_yes_or_no = targets.numel() == len(targets) and ((targets == 0) | (targets == 1)).all()
+    if task == "regression" or (task is None and targets.is_floating_point() and not is_yes_or_no):
         return Dataset(inputs, targets.float().reshape(len(targets), -1))
     if task == "multilabel":
         return Dataset(inputs, targets.long().reshape(len(targets), -1), named_task=task)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outlast import batches
 from outlast.batches import Batch
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import Judge, Mean, Median, as_judge
@@ -41,16 +42,15 @@ class FleetServing(Serving):
     def capacity(design: Design, service: Service) -> int:
         strategy, members = design.strategy, design.members
         is_stateless = as_judge(strategy.judge) in (Mean, Median)
-        suits = is_stateless and (strategy.repair is None or strategy.repair.keeps_runs_apart)
-        if (
-            not suits
-            or "nodes" in design.wears[0].on
-            or not all(_is_like(members[0], each) for each in members)
-        ):
-            return 0
-        return min(
-            _MOST_WEIGHTS // sum(each.numel() for each in nn.ModuleList(members).parameters()), _MOST_RUNS
+        suits = (
+            is_stateless
+            and (strategy.repair is None or strategy.repair.keeps_runs_apart)
+            and "nodes" not in design.wears[0].on
+            and all(_is_like(members[0], each) for each in members)
+            and [each.ndim for each in batches.tensors(service.scorer.sample)] == [2]
         )
+        weights = sum(each.numel() for each in nn.ModuleList(members).parameters())
+        return min(_MOST_WEIGHTS // weights, _MOST_RUNS) if suits else 0
 
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
         super().__init__(runs, cleanup)
@@ -109,7 +109,7 @@ class Fleet(Cluster):
 
 
 class _StackedLinear(nn.Module):
-    """One layer of several `networks`, end to end. It gives `[networks of the selected runs, rows, units]`."""
+    """One layer of several `networks`, end to end. It gives `[selected networks, rows, units]`."""
 
     def __init__(self, layers: Sequence[nn.Linear], runs: int) -> None:
         super().__init__()
@@ -119,9 +119,10 @@ class _StackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         (first, count), fan_in, units = self.selected, x.shape[-1], len(self.weight) // self.networks
-        weight, bias = self.weight, self.bias
-        if count < self._runs:
-            weight, bias = (each.view(self._runs, -1)[first : first + count] for each in (weight, bias))
+        weight, bias = (
+            each.view(self._runs, -1)[first : first + count] if count < self._runs else each
+            for each in (self.weight, self.bias)
+        )
         if x.ndim == 2:  # The members of a run read the same rows, and so share one product.
             x = x.reshape(count, -1, fan_in)
         sums = torch.baddbmm(bias.view(len(x), -1, 1), weight.view(len(x), -1, fan_in), x.mT)

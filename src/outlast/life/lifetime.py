@@ -150,8 +150,9 @@ def _copies_and_scorer(
         scorer = Scorer(task, partial(task.predict, networks[0]), test.inputs, test.targets, drop)
     if scorer.worst < 0 and scorer.healthy.score - drop <= scorer.worst and not task.has_metric:
         raise InputError(
-            f"The healthy model's {scorer.name} is {scorer.healthy.score:.2f} or less, so it has no life to lose. "
-            'Are the targets in the units of its outputs? If those share one, pass Regression(units="shared").'
+            f"The healthy model's {scorer.name} is {scorer.healthy.score:.2f} or less, so it has no life to "
+            "lose. Are the targets in the units of its outputs? If those share one, pass "
+            'Regression(units="shared").'
         )
     return networks, scorer
 

@@ -63,7 +63,10 @@ class Conditions:
 
     def durations(self, time: Estimate) -> str:
         """A time with its interval, as text."""
-        return "{} ({} to {})".format(*map(self.duration, astuple(time)))
+        value, low, high = map(self.duration, astuple(time))
+        if time.high < math.inf:
+            return f"{value} ({low} to {high})"
+        return value if low == value else f"{value} ({low} or more)"
 
 
 @dataclass(frozen=True, eq=False)

@@ -115,6 +115,12 @@ class Classes(Padded):
     def stakes(self, targets: Tensor) -> Tensor:
         return by_row(self._weights_of(targets))
 
+    def rarity(self, targets: Tensor) -> Tensor:
+        if not self.balanced:
+            return super().rarity(targets)
+        known = by_row((targets != UNLABELLED).float())
+        return self.stakes(targets) * known.mean() / known.clamp(min=1)
+
     def regret(self, outputs: Tensor, healthy: Tensor, targets: Tensor) -> Tensor:
         """It takes the healthy probabilities for the truth: an answer that was in doubt loses little."""
         belief, answers = self._logits(healthy).softmax(-1), self.answers(outputs)

@@ -93,6 +93,9 @@ class Heads(Task):
     def stakes(self, targets: Named) -> Tensor:
         return self._mean("stakes", targets)
 
+    def rarity(self, targets: Named) -> Tensor:
+        return self._mean("rarity", targets)
+
     def regret(self, outputs: Named, healthy: Named, targets: Named) -> Tensor:
         return self._mean("regret", outputs, healthy, targets)
 

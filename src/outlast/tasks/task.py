@@ -115,6 +115,10 @@ class Task(ABC):
         """The errors of rows that are worth nothing. Their mean is 1."""
         return torch.ones(batches.count(targets), device=batches.tensors(targets)[0].device)
 
+    def rarity(self, targets: Any) -> Tensor:
+        """How much more than an average row each one counts, for holding a rare class."""
+        return torch.ones_like(self.stakes(targets))
+
     def regret(self, outputs: Any, healthy: Any, targets: Any) -> Tensor:
         """Each row's expected errors, with no labels: `targets` are the answers of the `healthy` outputs."""
         return self.errors(self.answers(outputs), targets)
