@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -34,7 +35,8 @@ def answers(backend, strategy, networks, blobs, runs, until=640, probabilities=F
         hardware = backend(Runs(design, service, runs), cleanup)
         hardware.advance(until // 3)
         hardware.advance(until)
-        found = torch.stack([predict(x[:40]) for predict in hardware.predictors])
+        found = hardware.predict(np.arange(len(runs)), x[:40]).view(len(runs), 40, -1)
+        torch.testing.assert_close(hardware.predict(np.array([len(runs) - 1]), x[:40]), found[-1])
     return found, fastest_backend(design, service)[0]
 
 

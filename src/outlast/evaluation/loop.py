@@ -2,37 +2,46 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from outlast.evaluation.scorer import Predict, Scorer
-from outlast.evaluation.sequential import SequentialScore
+from outlast.batches import Batch
+from outlast.evaluation.scorer import Measurement, Predict, Scorer
+from outlast.evaluation.sequential import Indices, PredictRuns, SequentialScores
 from outlast.stats.rates import Floats
 
 _FOLLOWED_DROPS = 3  # A run is followed until it has lost this many times what ends its life.
-_ROWS_AFTER_THE_END = 256
 
 
 class Hardware(Protocol):
-    """One or several runs of a model, as their hardware fails."""
+    """One or several `runs` of a model, as their hardware fails."""
 
-    predictors: Sequence[Predict]  # For each run, its outputs as they are now.
+    runs: int
 
     def advance(self, time: float) -> bool:
         """Meet the failures up to `time`, and say whether any output may differ from before."""
+
+    def predict(self, runs: Indices, inputs: Batch) -> Any:
+        """Some runs' outputs as they are now, run after run. Nothing learns from them."""
 
 
 class Damaged:
     """A single run of a model, whose faults `advance` puts in force."""
 
+    runs = 1
+
     def __init__(self, advance: Callable[[float], None], predict: Predict) -> None:
-        self._advance = advance
-        self.predictors: Sequence[Predict] = [predict]
+        self._advance, self._predict = advance, predict
 
     def advance(self, time: float) -> bool:
         self._advance(time)
         return True
+
+    def predict(self, runs: Indices, inputs: Batch) -> Any:
+        return self._predict(inputs)
 
 
 @dataclass(frozen=True)
@@ -47,56 +56,40 @@ class History:
 
 
 def follow(
-    scorer: Scorer,
-    hardware: Hardware,
-    times: Sequence[float],
-    drop: float = np.inf,
-    *,
-    first_run: int = 0,
-    deviations: bool = True,
+    scorer: Scorer, hardware: Hardware, times: Sequence[float], drop: float = np.inf, deviations: bool = True
 ) -> History:
     """Each run's score at these times. Until `hardware` reports a change, it is the scorer's initial one.
 
     With a `drop`, the question is only when that much of the score is lost. Rows are then scored until the
     verdict is clear, and a run is left once it is far past that.
     """
-    runs = [_Progress(scorer, each, drop, first_run + k) for k, each in enumerate(hardware.predictors)]
-    scores = np.full((len(runs), len(times)), np.nan)
+    count, floor = hardware.runs, scorer.healthy.score - drop
+    is_sequential = drop < np.inf and not scorer.task.has_metric
+    meter = SequentialScores(scorer, count, floor) if is_sequential else _FullScores(scorer, count)
+    scores, now = np.full((count, len(times)), np.nan), np.full(count, scorer.initial.score)
+    followed, has_ended, kept = np.arange(count), np.zeros(count, bool), [np.empty(0)] * count
     for step, time in enumerate(times):
-        if not (followed := [(place, run) for place, run in enumerate(runs) if run.is_followed]):
+        if hardware.advance(time):
+            now[followed] = meter.measure(hardware.predict, followed, has_ended[followed])
+        scores[followed, step] = now[followed]
+        for run in np.flatnonzero(~has_ended & ((now < floor - 1e-9) | (step == len(times) - 1))).tolist():
+            has_ended[run], kept[run] = True, meter.latest(run).deviations() if deviations else kept[run]
+        followed = np.flatnonzero(~has_ended | (now >= scorer.healthy.score - _FOLLOWED_DROPS * drop))
+        if not len(followed):
             break
-        has_changed = hardware.advance(time)
-        for place, run in followed:
-            if has_changed:
-                run.measure()
-            scores[place, step] = run.score
-            if deviations and run.deviations is None and (run.score < run.floor or step == len(times) - 1):
-                run.keep_deviations()
-    return History(scores, np.array([[] if run.deviations is None else run.deviations for run in runs]))
+    return History(scores, np.array(kept))
 
 
-class _Progress:
-    """One run's latest score. It has `deviations` once its life has ended."""
+class _FullScores:
+    """Like `SequentialScores`, but on all rows every time."""
 
-    def __init__(self, scorer: Scorer, predict: Predict, drop: float, number: int) -> None:
-        self._scorer, self._predict, self._measured = scorer, predict, scorer.initial
-        is_sequential = drop < np.inf and not scorer.task.has_metric
-        self._sequential = SequentialScore(scorer, number) if is_sequential else None
-        self.score, self.floor = scorer.initial.score, scorer.healthy.score - drop
-        self._lowest = scorer.healthy.score - _FOLLOWED_DROPS * drop
-        self.deviations: Floats | None = None
+    def __init__(self, scorer: Scorer, runs: int) -> None:
+        self._scorer, self._latest = scorer, [scorer.initial] * runs
 
-    @property
-    def is_followed(self) -> bool:
-        return self.deviations is None or self.score >= self._lowest
+    def measure(self, predict: PredictRuns, runs: Indices, has_ended: NDArray[np.bool_]) -> Floats:
+        for run in runs:
+            self._latest[run] = self._scorer.measure(partial(predict, run[None]))
+        return np.array([self._latest[run].score for run in runs])
 
-    def measure(self) -> None:
-        if self._sequential:
-            most = None if self.deviations is None else _ROWS_AFTER_THE_END
-            self.score = self._sequential.measure(self._predict, self.floor, most)
-        else:
-            self._measured = self._scorer.measure(self._predict)
-            self.score = self._measured.score
-
-    def keep_deviations(self) -> None:
-        self.deviations = (self._sequential.latest() if self._sequential else self._measured).deviations()
+    def latest(self, run: int) -> Measurement:
+        return self._latest[run]

@@ -100,12 +100,12 @@ class Scorer:
         if self.task.has_metric:
             outputs = _joined([predict(batches.take(self.inputs, rows)) for rows in parts])
             return self._by_metric(outputs)
-        return self.measurement(np.concatenate([self._errors(predict, rows) for rows in parts]))
+        return self.measurement(np.hstack([self._errors(predict, rows) for rows in parts])[0])
 
-    def errors(self, predict: Predict, rows: NDArray[np.int64]) -> Floats:
-        """What each of some rows gets wrong."""
-        parts = (torch.from_numpy(rows[part]) for part in batches.slices(len(rows), self._batch_size))
-        return np.concatenate([self._errors(predict, part) for part in parts])
+    def errors(self, predict: Predict, rows: NDArray[np.int64], runs: int) -> Floats:
+        """What some rows get wrong, as `[runs, rows]`. `predict` gives outputs run after run."""
+        parts = batches.slices(len(rows), max(self._batch_size // runs, min(self._batch_size, 256)))
+        return np.hstack([self._errors(predict, torch.from_numpy(rows[part]), runs) for part in parts])
 
     def measurement(self, errors: Floats) -> Measurement:
         """The score that all rows' errors make."""
@@ -135,9 +135,10 @@ class Scorer:
                 raise InputError("The healthy model gives NaN or infinity, so no fault can be blamed.")
             yield batch, outputs
 
-    def _errors(self, predict: Predict, rows: Any) -> Floats:
+    def _errors(self, predict: Predict, rows: Any, runs: int = 1) -> Floats:
         answers = self.task.answers(predict(batches.take(self.inputs, rows)))
-        return _array(self.task.errors(answers, batches.take(self.targets, rows)))
+        targets = batches.concatenate([batches.take(self.targets, rows)] * runs)
+        return _array(self.task.errors(answers, targets)).reshape(runs, -1)
 
     def _chance_and_worst(self, outputs: Any, drop: float) -> tuple[float, float]:
         """The metric when each row gets another's output, and what a row that is not finite counts as."""

@@ -1,55 +1,59 @@
 """Scoring more rows only until it is clear on which side of a floor the score lies."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.evaluation.scorer import Measurement, Predict, Scorer
+from outlast.batches import Batch
+from outlast.evaluation.scorer import Measurement, Scorer
+from outlast.stats.rates import Floats
 
-_FIRST_LOOK = 128
-_GROWTH = 1.6, 4  # Each look takes as many rows as should settle it, within these multiples of the last.
+type Indices = NDArray[np.intp]
+type PredictRuns = Callable[[Indices, Batch], Any]  # Some runs' outputs for the same inputs, run after run.
+
+_FIRST_LOOK, _GROWTH = 128, 2
+_ROWS_AFTER_THE_END = 256
 _STANDARD_ERRORS = 3
 # The variance allows for this many more rows that changed as much as any can. A look in which nothing has
 # changed is then clear only if three standard errors of the whole margin would have shown.
 _IMAGINED = 3
 
 
-class SequentialScore:
-    """One run's score as its damage grows.
+class SequentialScores:
+    """Some runs' scores as their damage grows.
 
     It remembers each row's errors from when that was last scored. A random sample then only has to show how
     much they have moved since, which varies far less than the errors do.
     """
 
-    def __init__(self, scorer: Scorer, run: int) -> None:
-        self._scorer, self._run = scorer, run
-        self._errors, self._heaviest = np.array(scorer.initial.errors), float(scorer.stakes.max())
-        self._looks = 0
+    def __init__(self, scorer: Scorer, runs: int, floor: float) -> None:
+        self._scorer, self._floor, self._rng = scorer, floor, np.random.default_rng(0)
+        self._errors, self._heaviest = np.array([scorer.initial.errors] * runs), float(scorer.stakes.max())
 
-    def measure(self, predict: Predict, floor: float, most: int | None = None) -> float:
-        """The score, as exactly as it takes to compare it with the `floor`, on at `most` so many rows."""
-        scorer, errors, total = self._scorer, self._errors, self._scorer.rows
-        self._looks += 1
-        order = _permutation(total, (self._run + self._looks) % 32)
-        before, moved, squares, seen, wanted = 1 - errors.mean(), 0.0, 0.0, 0, most or _FIRST_LOOK
-        while True:
-            rows = order[seen : total if wanted > 0.8 * total else wanted]
-            found = np.minimum(scorer.errors(predict, rows), 4 * total)  # Enough to sink any score.
-            changes, errors[rows], seen = found - errors[rows], found, seen + len(rows)
-            moved, squares = moved + changes.sum(), squares + changes @ changes
-            score = float(1 - errors.mean() if seen == total else before - moved / seen)
+    def measure(self, predict: PredictRuns, runs: Indices, has_ended: NDArray[np.bool_]) -> Floats:
+        """The runs' scores, as exactly as their verdicts need. One whose life `has_ended` gets few rows."""
+        scorer, total, order = self._scorer, self._scorer.rows, self._rng.permutation(self._scorer.rows)
+        scores, before = np.empty(len(runs)), 1 - self._errors.mean(1)[runs]
+        moved, squares, unclear, seen = np.zeros(len(runs)), np.zeros(len(runs)), np.arange(len(runs)), 0
+        while len(unclear):
+            wanted = max(_FIRST_LOOK, _GROWTH * seen)
+            rows, own = order[seen : total if wanted > 0.8 * total else wanted], runs[unclear]
+            found = scorer.errors(partial(predict, own), rows, len(own))
+            found = np.minimum(found, 4 * total)  # Enough to sink any score.
+            changes = found - self._errors[own[:, None], rows]
+            self._errors[own[:, None], rows], seen = found, seen + len(rows)
+            moved[unclear] += changes.sum(1)
+            squares[unclear] += np.square(changes).sum(1)
+            scores[unclear] = (before - moved / seen)[unclear]
             spread = squares - moved**2 / seen + _IMAGINED * self._heaviest**2
-            doubt, gap = _STANDARD_ERRORS**2 * spread * (1 - seen / total) / seen**2, (score - floor) ** 2
-            if most or gap >= doubt:
-                return min(max(score, scorer.worst), 1.0)
-            wanted = int(seen * min(max(doubt / (gap or 1e-30), _GROWTH[0]), _GROWTH[1]))
+            doubt = _STANDARD_ERRORS**2 * spread * (1 - seen / total) / seen**2
+            goes_on = (np.square(scores - self._floor) < doubt) & ~(has_ended & (seen >= _ROWS_AFTER_THE_END))
+            unclear = unclear[goes_on[unclear]]
+        return np.nan_to_num(scores, nan=scorer.worst).clip(scorer.worst, 1)
 
-    def latest(self) -> Measurement:
+    def latest(self, run: int) -> Measurement:
         """From what each row last showed."""
-        return self._scorer.measurement(self._errors.copy())
-
-
-@lru_cache(32)
-def _permutation(rows: int, seed: int) -> NDArray[np.int64]:
-    return np.random.default_rng(seed).permutation(rows)
+        return self._scorer.measurement(self._errors[run].copy())

@@ -1,6 +1,5 @@
 """Faults in one weight tensor, written into it in place, so that a forward pass pays nothing for them."""
 
-import torch
 from torch import Tensor
 
 from outlast.errors import InputError
@@ -72,10 +71,10 @@ class WeightFaults:
         self._settled = None  # A hand-written step through `.data` may follow, and leave no other trace.
         if not (self._changes_gradient and self.struck) or gradient.is_sparse:
             return gradient
-        scaled = gradient.clone(memory_format=torch.contiguous_format)
+        scaled = gradient.flatten()
         for each in self._rounds:
-            each.scale(scaled.view(-1))
-        return scaled
+            scaled = each.scaled(scaled)
+        return scaled.view_as(gradient)
 
     def restore(self) -> None:
         """Give every failed element its clean value back, in whatever type the tensor has by now."""

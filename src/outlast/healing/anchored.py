@@ -151,7 +151,7 @@ class Anchored(Repair):
         return active
 
     def _taught(self, inputs: Batch, labels: Any) -> Tensor:
-        """Each live row's loss. None counts for much more than a blind answer's, and a wild one for nothing."""
+        """Each live row's loss. None counts for much more than a blind answer, nor a wild one at all."""
         usable = finite_rows(inputs)
         inputs = batches.each(lambda each: each.nan_to_num(0, 0, 0), inputs)
         outputs = self._differentiable(inputs)

@@ -1,14 +1,12 @@
 """The paper's feedback, pattern by pattern, in the compiled loop."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outlast.evaluation.scorer import Predict
+from outlast.evaluation.sequential import Indices
 from outlast.faults.schedule import Schedule
 from outlast.healing.consensus import Consensus
 from outlast.kernel.networks import Networks
@@ -55,7 +53,7 @@ class KernelServing:
             targets = ideal.flatten(1).numpy()
         self._patterns = Patterns(stream.numpy(), targets, runs.rows(0, len(stream)).T)
         self._learning = Learning(rule.learning_rate, rule.momentum, feedback="judge")
-        self.predictors: Sequence[Predict] = [partial(self._predict, run) for run in range(len(runs))]
+        self.runs = len(runs)
 
     def advance(self, time: float) -> bool:
         """Serve the inputs, and meet the failures, up to `time`."""
@@ -67,8 +65,9 @@ class KernelServing:
         """One forward, and one backward that counts as two."""
         return 3.0
 
-    def _predict(self, run: int, inputs: Any) -> Tensor:
-        return torch.from_numpy(self._networks.judged(inputs.numpy())[run])
+    def predict(self, runs: Indices, inputs: Any) -> Tensor:
+        """Some runs' outputs as they are now, run after run."""
+        return torch.from_numpy(self._networks.judged(inputs.numpy())[runs]).flatten(0, 1)
 
 
 def _joined(schedules: list[Schedule]) -> Schedule:

@@ -1,9 +1,8 @@
 """Many runs of a cluster of small dense networks at once, where one at a time would be mostly overhead."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from outlast.batches import Batch
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import Judge, Mean, Median, as_judge
 from outlast.copying import copied
+from outlast.evaluation.sequential import Indices
 from outlast.faults.records import Hits, Target, merged
 from outlast.faults.targets import locate
 from outlast.files.scaling import Scale, Unscale
@@ -24,7 +24,7 @@ from outlast.life.service import Service
 from outlast.life.serving import Serving
 from outlast.modules import is_altered
 
-_MOST_WEIGHTS, _MOST_RUNS = 2**18, 8  # So that a fleet and its optimiser stay in the cache.
+_MOST_WEIGHTS, _MOST_RUNS = 2**19, 16  # So that a fleet and its optimiser stay in the cache.
 # Between a fleet's Linear layers the networks have an axis of their own, which these take no notice of.
 _ANYWHERE = {
     nn.Sequential, nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU,
@@ -52,10 +52,6 @@ class FleetServing(Serving):
         weights = sum(each.numel() for each in nn.ModuleList(members).parameters())
         return min(_MOST_WEIGHTS // weights, _MOST_RUNS) if suits else 0
 
-    def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
-        super().__init__(runs, cleanup)
-        self.predictors = [partial(self._predict_run, run) for run in range(len(runs))]
-
     def build(self, runs: Runs) -> tuple[Cluster, list[Target]]:
         members = runs.design.members
         fleet = Fleet(members, runs.design.strategy.judge, len(runs))
@@ -71,18 +67,16 @@ class FleetServing(Serving):
             for name, hits in by_name.items()
         ]
 
-    def _predict_run(self, run: int, inputs: Batch) -> Any:
-        self.cluster.select(run, 1)
-        try:
-            return self.predict(inputs)
-        finally:
-            self.cluster.select(0, self.cluster.runs)
+    def predict(self, runs: Indices, inputs: Batch) -> Any:
+        with self.cluster.asking(runs):
+            answer = self.cluster(inputs) if self._repair is None else self._repair.answer(inputs)
+        return torch.cat([self._task.read(own, inputs) for own in answer.chunk(len(runs))])
 
 
 class Fleet(Cluster):
     """The first member, with each Linear layer replaced by a stack of every run's and every member's.
 
-    The rows of a batch belong to the selected runs in turn, as many to each.
+    The rows of a batch belong to the runs in turn, as many to each.
     """
 
     def __init__(self, members: Sequence[nn.Module], judge: str | type[Judge], runs: int) -> None:
@@ -92,16 +86,22 @@ class Fleet(Cluster):
         stacks = {id(layers[0]): _StackedLinear(layers, runs) for layers in alike}
         super().__init__([copied(members[0], dict(stacks))], judge)
         self.runs, self._size, self._stacks = runs, len(members), list(stacks.values())
-        self.eval().select(0, runs)
+        self.eval()
 
     @property
     def size(self) -> int:
         return self._size
 
-    def select(self, first: int, count: int) -> None:
-        """Let only some runs answer."""
+    @contextmanager
+    def asking(self, runs: Indices) -> Iterator[None]:
+        """A block in which only these runs answer, and each of them answers all rows."""
         for stack in self._stacks:
-            stack.selected[:] = first, count
+            stack.asked.append(torch.from_numpy(runs).to(stack.weight.device))
+        try:
+            yield
+        finally:
+            for stack in self._stacks:
+                stack.asked.clear()
 
     def member_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
         outputs: Tensor = self.members[0](*args)
@@ -109,22 +109,22 @@ class Fleet(Cluster):
 
 
 class _StackedLinear(nn.Module):
-    """One layer of several `networks`, end to end. It gives `[selected networks, rows, units]`."""
+    """One layer of several `networks`, end to end. It gives `[networks, rows, units]`."""
 
     def __init__(self, layers: Sequence[nn.Linear], runs: int) -> None:
         super().__init__()
-        self.networks, self._runs, self.selected = len(layers) * runs, runs, [0, runs]
+        self.networks, self._runs = len(layers) * runs, runs
+        self.asked: list[Tensor] = []
         self.weight = nn.Parameter(torch.cat([each.weight.detach() for each in layers] * runs))
         self.bias = nn.Parameter(torch.cat([each.bias.detach() for each in layers] * runs))
 
     def forward(self, x: Tensor) -> Tensor:
-        (first, count), fan_in, units = self.selected, x.shape[-1], len(self.weight) // self.networks
-        weight, bias = (
-            each.view(self._runs, -1)[first : first + count] if count < self._runs else each
-            for each in (self.weight, self.bias)
-        )
-        if x.ndim == 2:  # The members of a run read the same rows, and so share one product.
-            x = x.reshape(count, -1, fan_in)
+        fan_in, units = x.shape[-1], len(self.weight) // self.networks
+        weight, bias = self.weight.view(self._runs, -1), self.bias.view(self._runs, -1)
+        if self.asked and len(runs := self.asked[0]) < self._runs:
+            weight, bias = weight.index_select(0, runs), bias.index_select(0, runs)
+        if x.ndim == 2:  # Networks that read the same rows share one product.
+            x = x.reshape(1 if self.asked else self._runs, -1, fan_in)
         sums = torch.baddbmm(bias.view(len(x), -1, 1), weight.view(len(x), -1, fan_in), x.mT)
         return sums.view(-1, units, x.shape[1]).mT
 

@@ -47,11 +47,10 @@ class Untrained:
         inputs, targets = data.take(slice(_MOST_ROWS)).pair
         examples = scale(inputs), unscale[0].invert(targets) if unscale else targets
         job: _Job = networks, examples, "multilabel" if data.named_task == "multilabel" else None, seed
-        with jobs.start(copy.copy, job, {}) as pool:
-            (learnt,) = pool.map(_train, [0], "Training the members")
-        nn.ModuleList(networks).load_state_dict(
-            {name: torch.tensor(values) for name, values in learnt.items()}
-        )
+        with jobs.start(_ready, job, {}) as pool:
+            found = pool.map(_train, range(self.count), "Training the members")
+        for network, learnt in zip(networks, found, strict=True):
+            network.load_state_dict({name: torch.tensor(values) for name, values in learnt.items()})
         return members
 
 
@@ -60,10 +59,17 @@ def _dense(sizes: list[int]) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _train(job: _Job, _: int) -> Arrays:
+def _ready(job: _Job) -> _Job:
+    """PyTorch's first optimiser takes seconds of imports, which a worker should do before it takes a task."""
+    Adam().optimiser(list(job[0][0].parameters()))
+    return job
+
+
+def _train(job: _Job, place: int) -> Arrays:
     networks, examples, task, seed = job
     steps = math.ceil(len(examples[0]) / _BATCH)
     epochs = max(min(_EPOCHS, _MOST_ROWS // len(examples[0])), math.ceil(_FEWEST_STEPS / steps))
     rule = Adam(0.01, anneal=True, weight_decay=0.1)
-    train(networks, examples, task=task, epochs=epochs, batch_size=_BATCH, rule=rule, seed=seed)
-    return {name: values.cpu().numpy() for name, values in nn.ModuleList(networks).state_dict().items()}
+    network = copy.deepcopy(networks[place])
+    train(network, examples, task=task, epochs=epochs, batch_size=_BATCH, rule=rule, seed=seed + place)
+    return {name: values.cpu().numpy() for name, values in network.state_dict().items()}

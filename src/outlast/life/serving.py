@@ -1,6 +1,5 @@
 """Runs of a design in service, through the calls that a user's own loop would make."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,7 @@ from outlast import batches
 from outlast.batches import Batch
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import Judge
-from outlast.evaluation.scorer import Predict
+from outlast.evaluation.sequential import Indices
 from outlast.faults.damage import Damage, settle
 from outlast.faults.records import Target
 from outlast.faults.targets import locate
@@ -34,7 +33,7 @@ class Serving:
 
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
         design, service = runs.design, runs.service
-        self._runs, self._task = runs, service.scorer.task
+        self.runs, self._runs, self._task = len(runs), runs, service.scorer.task
         self._labels = service.labels if design.strategy.teacher else None
         self.cluster, targets = self.build(runs)
         self._repair = design.repair(self.cluster, service)
@@ -44,7 +43,6 @@ class Serving:
         self._is_heard = type(self.cluster.judge).observe is not Judge.observe  # By a judge that learns.
         self._ages = is_protected or any(target.hits.uses("decay") for target in targets)
         self._served = self._failed = 0
-        self.predictors: Sequence[Predict] = [self.predict]
 
     def build(self, runs: Runs) -> tuple[Cluster, list[Target]]:
         """Fresh hardware, and its failures."""
@@ -67,7 +65,7 @@ class Serving:
         before, self._failed = self._failed, self._damaged.failed
         return self._served > 0 or self._ages or self._failed > before
 
-    def predict(self, inputs: Batch) -> Any:
+    def predict(self, runs: Indices, inputs: Batch) -> Any:
         """The outputs as they are now. Nothing learns from them."""
         if self._repair is None:
             return self._task.predict(self.cluster, inputs)

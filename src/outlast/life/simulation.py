@@ -64,7 +64,7 @@ def simulate(
         for first in range(0, runs, width)
     ]
     # The longest come first, so that no core is left with one at the end.
-    tasks.sort(key=lambda task: (designs[task.design].strategy.repair is None, -needs[task.design]))
+    tasks.sort(key=lambda task: -_effort(designs[task.design]))
     settings, worker_bytes = {"healthy": service.scorer.sample}, int(max(np.multiply(needs, widths)))
     with jobs.start(copy.copy, simulation, settings, worker_bytes, copy=False) as pool:
         results = pool.map(_live, tasks, "Simulating lives")
@@ -103,6 +103,10 @@ def fastest_backend(design: Design, service: Service) -> tuple[Backend, int]:
     return next((each, capacity) for each in BACKENDS if (capacity := each.capacity(design, service)))
 
 
+def _effort(design: Design) -> float:
+    return design.size * (1 if design.strategy.repair is None else 20 + 10 * design.strategy.teacher)
+
+
 @evaluating()
 def _scorers(designs: list[Design], scorer: Scorer) -> list[Scorer]:
     """For each design, the scorer that starts from its score when new."""
@@ -121,7 +125,7 @@ def _live(simulation: _Simulation, task: _SomeRuns) -> Arrays:
     with ExitStack() as cleanup:
         hardware = task.backend(runs, cleanup)
         scorer = simulation.scorers[task.design]
-        history = follow(scorer, hardware, times.tolist(), service.drop, first_run=task.numbers[0])
+        history = follow(scorer, hardware, times.tolist(), service.drop)
     failures = runs.failure_times()
     ends = np.array(
         [end_of_life(times, *run, simulation.floor) for run in zip(history.scores, failures, strict=True)]
