@@ -22,7 +22,9 @@ import workloads
 from campaigns_peers import loop, peers
 
 import outlast
-from outlast import batches, calling
+from outlast import batches
+from outlast.heads import heads_of
+from outlast.modules import forward
 
 ONE_WORKER = outlast.Jobs(workers=1)
 # The hub's name, the kind of model, the number of inputs and the number of faults.
@@ -56,10 +58,17 @@ def workload(name):
     return model, {"input_ids": ids.view(rows, 32), "attention_mask": torch.ones(rows, 32).long()}, faults
 
 
+def clock():
+    if not torch.cuda.is_initialized():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def timed(function, *args, **kwargs):
-    started = time.process_time()
+    started = clock()
     result = function(*args, **kwargs)
-    return time.process_time() - started, result
+    return clock() - started, result
 
 
 def flips(model, count, seed):
@@ -72,7 +81,8 @@ def listed(schedule):
 
 @torch.no_grad()
 def outputs(model, x, batch):
-    parts = [calling.call(model, part) for part in batches.split(x, batch)]
+    parts = [batches.take(x, slice(start, start + batch)) for start in range(0, batches.count(x), batch)]
+    parts = [heads_of(forward(model, part)).popitem()[1] for part in parts]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -89,13 +99,13 @@ def best_batch(model, x):
 
 def changed_by(inject, model, x, faults, batch):
     """The outcomes, and the seconds that each fault took."""
-    healthy, rows, clock = outputs(model, x, batch).argmax(-1), [], []
+    healthy, rows, starts = outputs(model, x, batch).argmax(-1), [], []
     for faulty in inject(model, faults):
-        clock.append(time.process_time())
+        starts.append(clock())
         scores = outputs(faulty, x, batch)
         wrong = (scores.argmax(-1) != healthy) | ~(scores.amax(-1).isfinite() & scores.amin(-1).isfinite())
         rows.append(wrong.reshape(len(wrong), -1).any(1))
-    return torch.stack(rows).numpy(), np.diff([*clock, time.process_time()])
+    return torch.stack(rows).cpu().numpy(), np.diff([*starts, clock()])
 
 
 def compare(name, model, x, count, sample, seed, others=()):
@@ -116,9 +126,10 @@ def compare(name, model, x, count, sample, seed, others=()):
         )
 
 
-def replay(names, sample, seed):
+def replay(names, sample, seed, device, scale):
     for name in names:
         model, x, count = workload(name)
+        model, x, count = model.to(device), batches.each(lambda each: each.to(device), x), count * scale
         present, left_out = peers(x)
         compare(name, model, x, count, sample or (100 if name == "cnn" else 8), seed, present.items())
         for tool, reason in left_out.items():
@@ -176,10 +187,13 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=["cnn"])
     parser.add_argument("--sample", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="On a GPU, times are by the clock.")
+    parser.add_argument("--scale", type=int, default=1, help="So many times the usual number of faults.")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # As in a campaign.
     if options.what == "replay":
-        replay(options.models, options.sample, options.seed)
+        replay(options.models, options.sample, options.seed, options.device, options.scale)
     elif options.what == "interval":
         interval(options.seed)
     else:

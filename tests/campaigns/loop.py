@@ -34,7 +34,7 @@ def assert_as_in_the_loop(model, x, schedule, route="graph", tie=1e-5, **options
     healthy, faulty = faulty_outputs(model, x, schedule)
 
     def any_in_row(mask):
-        return mask.reshape(len(schedule), len(healthy), -1).any(-1).numpy()
+        return mask.reshape(len(schedule), len(healthy), -1).any(-1).cpu().numpy()
 
     def ties(scores):
         first, second = scores.double().topk(2).values.unbind(-1)

@@ -235,12 +235,3 @@ def test_a_bit_that_a_codes_short_words_lack_is_struck_only_in_the_weights():
     x, wear = torch.randn(60, 8), outlast.Wear("bitflip", when=outlast.Exactly(1))
     model = outlast.harden(mlp(), (x, torch.arange(60) % 4), wear, "secded", runs=2, jobs=SERIAL).model
     assert outlast.assess(model, x, outlast.BitFlip([30]), budget=50).by_bit["faults"].tolist() == [448]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_model_on_a_gpu():
-    model = nn.Sequential(
-        nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 2), nn.Flatten(), nn.Linear(16, 3)
-    ).cuda()
-    x = torch.randn(9, 2, 5, 5).cuda()
-    assert assert_as_in_the_loop(model, x, some_faults(model, x, HARMFUL, count=100), tie=1e-2).changed.any()

@@ -377,3 +377,20 @@ def test_an_outlier_among_the_live_inputs_spoils_no_other_row(taught, members, b
             serve(healer, live, 120, healthy if taught else None)
             errors.append(((model(x) - healthy).square().mean() / healthy.var()).item())
     assert errors[1] < errors[0] + 0.01 < 0.05
+
+
+def test_a_recurrent_layer_heals_without_its_dropout():
+    class Recurrent(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0][:, -1]
+
+    torch.manual_seed(0)
+    model, x = Recurrent(3, 8, 2, batch_first=True, dropout=0.9).eval(), torch.randn(256, 4, 3)
+    healthy, healer = model(x).detach(), Healer(model, x, task="regression")
+    serve(healer, x, 10)
+    assert healer.work.backward == 0
+    model.weight_ih_l1.data[:, :4] = 0
+    before = (model(x) - healthy).square().mean()
+    serve(healer, x, 60)
+    assert (model(x) - healthy).square().mean() < before / 10
+    assert (model.training, model.dropout) == (False, 0.9)

@@ -19,6 +19,7 @@ from outlast.faults.records import Target
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Arrays
+from outlast.jobs.numerics import without_tf32
 from outlast.modules import evaluating
 
 _BLOCK_BYTES = 2**27
@@ -47,6 +48,7 @@ class Runner:
     """A copy of the model, ready for tasks on at most `block_size` different rows."""
 
     @evaluating()
+    @without_tf32()
     def __init__(self, plan: RunnerPlan) -> None:
         self._workload, self._model_copy = (
             plan.workload,
@@ -71,6 +73,7 @@ class Runner:
         self.block_size = fitting if self._keeps_all else min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
 
     @evaluating()
+    @without_tf32()
     def run(self, task: PairsTask) -> Arrays:
         """The `outcomes` of a task's pairs, as [faults, rows of each]."""
         targets = locate(self._model_copy.model, task.schedule, self._model_copy.state)

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from outlast.batches import Batch
 from outlast.campaigns.curve import Sweep
 from outlast.campaigns.workload import (
     campaign_arguments,
     predicted,
-    require_shaped_like,
     require_timeless,
     weight_bytes,
 )
@@ -186,10 +184,5 @@ class _Simulator:
         targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), state)
         require_timeless(targets)
         with Damage(model, targets, state) as damaged:
-            hardware = Damaged(damaged.advance, self._predict)
+            hardware = Damaged(damaged.advance, partial(predicted, self._model_copy, self._scorer.task))
             return {"scores": follow(self._scorer, hardware, range(len(counts)), deviations=False).scores[0]}
-
-    def _predict(self, inputs: Batch) -> Any:
-        outputs = predicted(self._model_copy, self._scorer.task, inputs)
-        require_shaped_like(self._scorer.sample, outputs)
-        return outputs

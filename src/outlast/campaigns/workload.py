@@ -15,7 +15,7 @@ from outlast.batches import Batch
 from outlast.campaigns.outcomes import CHANGED, NON_FINITE, Judged
 from outlast.errors import InputError
 from outlast.evaluation.model_copy import ModelCopy, checked_task
-from outlast.evaluation.scorer import Scorer
+from outlast.evaluation.scorer import Scorer, require_shaped_like
 from outlast.examples import as_data, named_task
 from outlast.faults.records import Target
 from outlast.heads import finite_rows
@@ -23,7 +23,7 @@ from outlast.modules import evaluating, seeded
 from outlast.tasks.choice import Request
 from outlast.tasks.comparison import Comparison
 from outlast.tasks.probe import on_few_rows
-from outlast.tasks.task import Task, UnreadableError
+from outlast.tasks.task import Task
 
 type Indices = NDArray[np.int64]
 
@@ -125,13 +125,6 @@ def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:
     """`task.predict`, from the state that the model was given in."""
     with model_copy.fresh():
         return task.predict(model_copy.model, inputs)
-
-
-def require_shaped_like(sample: Batch, outputs: Batch) -> None:
-    """Refuse outputs whose rows cannot be compared with those of the healthy `sample`."""
-    usual, found = ([each.shape[1:] for each in batches.tensors(batch)] for batch in (sample, outputs))
-    if found != usual:
-        raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them all alike.")
 
 
 def weight_bytes(model: nn.Module) -> int:

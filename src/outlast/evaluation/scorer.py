@@ -66,10 +66,11 @@ class Scorer:
             require_memory(f"the model's outputs on {self.rows:,} rows", 4 * row_bytes * self.rows)
         kept, targets = [], []
         for batch, outputs in chain([first], healthy):
+            require_shaped_like(self.sample, outputs)
             kept.append(outputs if task.has_metric else task.answers(outputs))
             if labels is None:
                 targets.append(task.targets(batch, outputs, None))
-        whole = _joined(kept)
+        whole = batches.concatenate(kept)
         self.targets = batches.concatenate(targets) if targets else task.targets(inputs, self.sample, labels)
         answers = task.answers(whole) if task.has_metric else whole
         self.task = task.fitted(self.targets, answers, DISAGREEMENT if labels is None else drop)
@@ -98,7 +99,7 @@ class Scorer:
         """The score on all rows."""
         parts = batches.slices(self.rows, self._batch_size)
         if self.task.has_metric:
-            outputs = _joined([predict(batches.take(self.inputs, rows)) for rows in parts])
+            outputs = batches.concatenate([self._outputs(predict, rows) for rows in parts])
             return self._by_metric(outputs)
         return self.measurement(np.hstack([self._errors(predict, rows) for rows in parts])[0])
 
@@ -135,8 +136,12 @@ class Scorer:
                 raise InputError("The healthy model gives NaN or infinity, so no fault can be blamed.")
             yield batch, outputs
 
+    def _outputs(self, predict: Predict, rows: Any) -> Any:
+        require_shaped_like(self.sample, outputs := predict(batches.take(self.inputs, rows)))
+        return outputs
+
     def _errors(self, predict: Predict, rows: Any, runs: int = 1) -> Floats:
-        answers = self.task.answers(predict(batches.take(self.inputs, rows)))
+        answers = self.task.answers(self._outputs(predict, rows))
         targets = batches.concatenate([batches.take(self.targets, rows)] * runs)
         return _array(self.task.errors(answers, targets)).reshape(runs, -1)
 
@@ -197,10 +202,11 @@ def rows_variance(deviations: Floats) -> float:
     return float(np.square(deviations.mean(0)).sum())
 
 
-def _joined(parts: list[Any]) -> Any:
-    if len({tuple(each.shape[1:] for each in batches.tensors(part)) for part in parts}) > 1:
+def require_shaped_like(sample: Batch, outputs: Batch) -> None:
+    """Refuse outputs whose rows cannot be compared with those of the healthy `sample`."""
+    usual, found = ([each.shape[1:] for each in batches.tensors(batch)] for batch in (sample, outputs))
+    if found != usual:
         raise UnreadableError("The outputs vary in shape. Give the task a `read` that pads them all alike.")
-    return batches.concatenate(parts)
 
 
 def _array(values: torch.Tensor) -> Floats:

@@ -40,18 +40,18 @@ def uncovered_share(served: Recent, witnesses: Batch, learnt: Batch) -> float:
         by_shape.setdefault(tuple(each.shape[1:] for each in batches.tensors(batch)), []).append(batch)
     groups = [batches.concatenate(alike) for alike in by_shape.values()]
     usual = _distances(witnesses, learnt)
-    found = torch.cat([usual[:0], *(_distances(rows, learnt)[finite_rows(rows)] for rows in groups)])
+    found = torch.cat([usual[:0], *(_distances(rows, learnt)[finite_rows(rows).cpu()] for rows in groups)])
     if not len(found):
         return 0.0
     far = 1.001 * usual.quantile(_USUAL, interpolation="higher") + 1e-3
-    excess = difference(*(bounded_mean((each > far).cpu()) for each in (found, usual)))
+    excess = difference(*(bounded_mean(each > far) for each in (found, usual)))
     return excess.value if excess.low > 0 else 0.0
 
 
 def _distances(rows: Batch, learnt: Batch) -> Tensor:
     if isinstance(rows, dict) and isinstance(learnt, dict):
         learnt, rows = ({key: each[key] for key in rows if key in learnt} for each in (learnt, rows))
-    return torch.stack(batches.tensors(batches.each(_distance, rows, learnt))).sum(0)
+    return torch.stack(batches.tensors(batches.each(_distance, rows, learnt))).sum(0).cpu()
 
 
 def _distance(rows: Tensor, learnt: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -111,7 +111,9 @@ def learning_weights(cluster: Cluster) -> list[Tensor]:
 
 @contextmanager
 def differentiating(cluster: Cluster) -> Iterator[None]:
-    """A block for a backward pass in evaluation mode, which cuDNN's recurrent layers do not allow."""
-    is_recurrent = torch.cuda.is_initialized() and any(isinstance(m, nn.RNNBase) for m in cluster.modules())
-    with learning(), torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext():
+    """A block for a backward pass. cuDNN's recurrent layers allow one only in training mode."""
+    with learning(), ExitStack() as undo:
+        for layer in (each for each in cluster.modules() if isinstance(each, nn.RNNBase)):
+            undo.callback(vars(layer).update, training=layer.training, dropout=layer.dropout)
+            layer.training, layer.dropout = True, 0.0
         yield

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import torch
 
+_CUDA_PRECISIONS = "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision"
 _BACKEND_FLAGS = (
-    "cuda.matmul.fp32_precision",
-    "cudnn.conv.fp32_precision",
-    "cudnn.rnn.fp32_precision",
+    *_CUDA_PRECISIONS,
     "cudnn.enabled",
     "cudnn.deterministic",
     "mkldnn.matmul.fp32_precision",
@@ -55,6 +54,14 @@ class Numerics:
                 undo.callback(setattr, *_flag(path), before.backend_flags[path])
                 setattr(*_flag(path), value)
             yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A GPU's TF32 rounds differently at each size of batch, by enough to pass for the effect of a fault."""
+    flags = dict.fromkeys(_CUDA_PRECISIONS if torch.cuda.is_initialized() else (), "ieee")
+    with replace(Numerics.current(), backend_flags={**flags}).applied():
+        yield
 
 
 def _flag(path: str) -> tuple[Any, str]:

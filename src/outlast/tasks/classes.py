@@ -176,7 +176,7 @@ class Classes(Padded):
     def activations(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor:
         scores = self.by_class(outputs)
         if targets is not None:
-            ideal = F.one_hot(targets.clamp(min=0), max(scores.shape[-1], 2)).to(scores)
+            ideal = (targets[..., None] == torch.arange(max(scores.shape[-1], 2)).to(targets)).to(scores)
             return ideal.where(targets[..., None] != UNLABELLED, torch.nan)[..., -scores.shape[-1] :]
         return scores if self.probabilities else self.scores(outputs).softmax(-1)[..., -scores.shape[-1] :]
 
