@@ -68,7 +68,9 @@ def test_every_task_scores_alike(maker):
 
     def scores(model, x, y):
         settings = {"task": case.task, "runs": 2, "jobs": SERIAL}
-        life = outlast.lifetime(model, (x, y), DEAD, strategies=["single", "teacher-1"], horizon=256, **settings)
+        life = outlast.lifetime(
+            model, (x, y), DEAD, strategies=["single", "teacher-1"], horizon=256, **settings
+        )
         return [
             outlast.evaluate(model, (x, y), case.task).value,
             outlast.sweep(model, x, "dead", rates=[0.3], labels=y, **settings).summary()["mean"].item(),

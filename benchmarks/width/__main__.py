@@ -22,7 +22,7 @@ from rows import ROWS
 
 import outlast
 
-SECONDS_A_TURN, SECONDS_A_ROW, FEWEST_TURNS, MOST_TURNS = 0.03, 1.0, 3, 9
+TURNS = 3
 
 
 def clock():
@@ -30,11 +30,10 @@ def clock():
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def seconds(job, calls=1):
+def seconds(job):
     start = clock()
-    for _ in range(calls):
-        job()
-    return (clock() - start) / calls
+    job()
+    return clock() - start
 
 
 def megabytes(field):
@@ -42,31 +41,25 @@ def megabytes(field):
 
 
 def first_call(job):
-    """A job's answer, its seconds, and the memory that it adds at its peak."""
+    """A job's answer, and the memory that it adds at its peak."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    before, start = megabytes("VmRSS"), clock()
+    before = megabytes("VmRSS")
     answer = job()
-    spent, peak = clock() - start, megabytes("VmHWM") - before
-    return answer() if callable(answer) else answer, spent, peak
+    peak = megabytes("VmHWM") - before
+    return answer() if callable(answer) else answer, peak
 
 
 def row(name):
     jobs = ROWS[name]()
-    answers, first, peaks = zip(*map(first_call, jobs), strict=True)
-    if name.startswith("cold"):  # Every call is a first one.
-        times = np.array([first, *(list(map(seconds, jobs)) for _ in range(2 * (sum(first) < 10)))])
-    else:
-        calls = max(round(SECONDS_A_TURN / max(map(seconds, jobs))), 1) if min(first) < SECONDS_A_TURN else 1
-        turns = np.clip(int(SECONDS_A_ROW / calls / sum(first)), FEWEST_TURNS, MOST_TURNS)
-        times = np.array([[seconds(job, calls) for job in jobs] for _ in range(turns)])
+    answers, peaks = zip(*map(first_call, jobs), strict=True)
+    times = np.array([list(map(seconds, jobs)) for _ in range(TURNS)])
     gains = times[:, 1] / times[:, 0]
-    spread = f" ({gains.min():.2f} to {gains.max():.2f})" if len(gains) > 1 else ""
     return [
         name,
-        *(f"{float(f'{each:.3g}'):,g}" for each in 1000 * np.median(times, 0)),
-        f"{np.median(gains):.2f}{spread}",
+        *(f"{each:.2f}" for each in np.median(times, 0)),
+        f"{np.median(gains):.2f} ({gains.min():.2f} to {gains.max():.2f})",
         "{:,.0f} / {:,.0f}".format(*peaks) if max(peaks) > 100 else "",
         "" if answers[0] is None else "{:.3f} / {:.3f}".format(*answers),
     ]
@@ -75,7 +68,7 @@ def row(name):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # scikit-learn's fits stop at their limit of epochs, and say so.
     compileall.compile_dir(Path(outlast.__file__).parent, quiet=1)  # As installing it would.
-    print("| Job | Outlast, ms | Alternative, ms | Times as fast | Peak MB | Answers |\n" + "|---" * 6 + "|")
+    print("| Job | Outlast, s | Alternative, s | Times as fast | Peak MB | Answers |\n" + "|---" * 6 + "|")
     for name in ROWS:
         if any(word in name for word in sys.argv[1:] or [""]):
             print("|", " | ".join(row(name)), "|", flush=True)

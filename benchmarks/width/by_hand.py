@@ -42,17 +42,6 @@ def dead(model, share):
         weight[index] = values
 
 
-@contextmanager
-def struck(model, fault, share):
-    """Noise on every link, or a share of the links stuck, or of their bits flipped."""
-    weights, rng = [each.data.view(-1) for each in links(model)], np.random.default_rng(torch.seed())
-    saved = [weight.clone() for weight in weights]
-    for weight in weights:
-        strike(weight, fault, share, rng)
-    yield
-    torch._foreach_copy_(weights, saved)
-
-
 def strike(weight, fault, share, rng):
     def some(count):
         return rng.choice(count, rng.binomial(count, share), replace=False, shuffle=False)
@@ -60,17 +49,10 @@ def strike(weight, fault, share, rng):
     if fault == "bitflip":
         bits = some(32 * len(weight))
         np.bitwise_xor.at(weight.numpy().view(np.uint32), bits >> 5, (1 << (bits & 31)).astype(np.uint32))
-    elif fault == "dead" and share >= 0.05:
+    elif share >= 0.05:
         weight *= torch.rand_like(weight).ge_(share)
-    elif fault == "dead":
-        weight.numpy()[some(len(weight))] = 0
     else:
-        peak = max(abs(float(end)) for end in weight.aminmax())
-        if fault == "noise":
-            weight.add_(torch.randn_like(weight), alpha=0.1 * peak)
-        else:
-            index = some(len(weight))
-            weight.numpy()[index] = rng.choice([0, peak, -peak], len(index), p=[0.84, 0.08, 0.08])
+        weight.numpy()[some(len(weight))] = 0
 
 
 @torch.no_grad()
@@ -178,8 +160,8 @@ class Healer:
         return answer
 
 
-def life(model, stream, x, y, strategy, times, seed):
-    """The share of links dead when accuracy is 5 points down. It is scored until 15 are lost."""
+def life(model, stream, x, y, strategy, times, seed, until_lost=0.15):
+    """The share of links dead when accuracy is 5 points down."""
     members = [copy.deepcopy(model) for _ in range(3 if strategy == "tmr" else 1)]
     horizon = times[-1]
     healer = Healer(members, stream) if strategy == "heal-1" else None
@@ -196,7 +178,7 @@ def life(model, stream, x, y, strategy, times, seed):
         score = accuracy(middle(*outputs) if strategy == "tmr" else outputs[0], y)
         healthy = healthy or score
         ended = min(ended, time / horizon if score < healthy - 0.05 else 1)
-        if score < healthy - 0.15:
+        if score < healthy - until_lost:
             break
     return ended
 

@@ -52,19 +52,18 @@ def table(rows):
     return path
 
 
-def damage(name, share, fault="dead"):
+def damage(name, share):
     """Sample, strike, answer 16 inputs and restore."""
     model, (x, _) = subjects.model(name), subjects.examples(name, 16)
-    wear = outlast.Wear(fault, when=outlast.Exactly(fraction=share))
 
     @torch.no_grad()
     def ours():
-        with outlast.damage(model, wear.sample(model)):
+        with outlast.damage(model, dead(share).sample(model)):
             model(x)
 
     @torch.no_grad()
     def theirs():
-        with by_hand.dead(model, share) if fault == "dead" else by_hand.struck(model, fault, share):
+        with by_hand.dead(model, share):
             model(x)
 
     return ours, theirs
@@ -137,12 +136,6 @@ def replicas(name, count, steps):
     return partial(fit, ours), partial(fit, partial(by_hand.train_together, x=x, y=y))
 
 
-def cluster(name):
-    members, (x, y) = [trained(name, seed) for seed in range(3)], subjects.examples(name, 64)
-    ways = outlast.Cluster(members).eval(), partial(by_hand.vote, members)
-    return [partial(torch.no_grad()(lambda way: by_hand.accuracy(way(x), y)), way) for way in ways]
-
-
 def heal(name, batches, share):
     """Commission a healer on 512 inputs, kill a share of the links, and serve."""
     members, (x, y) = [trained(name, seed) for seed in range(3)], subjects.examples(name, 1024)
@@ -172,14 +165,16 @@ def heal(name, batches, share):
     return ours, theirs
 
 
-def lifetime(name, strategy, runs, scored):
+def lifetime(name, strategy, runs, scored, naive=False):
+    """Beside a loop over Outlast's checkpoints, or a `naive` one that steps by 1% up to the end of life."""
     model, (x, y), horizon = trained(name), subjects.examples(name, 2048 + scored), 6400
     stream, test = x[:2048], (x[2048:], y[2048:])
     settings = {"strategies": [strategy], "horizon": horizon, "runs": runs, "stream": stream, "jobs": SERIAL}
-    times = checkpoints(horizon, dead(1).components(model))
+    times = np.linspace(0, horizon, 101) if naive else checkpoints(horizon, dead(1).components(model))
+    life = partial(by_hand.life, model, stream, *test, strategy, times, until_lost=0.05 if naive else 0.15)
     return (
         lambda: outlast.lifetime(model, test, dead(1), **settings)[strategy].life.value,
-        lambda: np.median([by_hand.life(model, stream, *test, strategy, times, run) for run in range(runs)]),
+        lambda: np.median([life(run) for run in range(runs)]),
     )
 
 
@@ -275,56 +270,38 @@ def first_fit(**environment):
 
 
 # The title of each feature's rows, the function that makes them, and its arguments for each row.
-STEPS = [("small", 200), ("usual", 100), ("wide", 20), ("deep", 40), ("LSTM", 10), ("ViT", 10)]
-TABLES = [(100,), (1000,), (10_000,)]
+STEPS = [("usual", 2000), ("wide", 150), ("ViT", 50)]
+LIVES = [("usual", "single", 16, 2000), ("usual", "single", 16, 10_000), ("usual", "tmr", 16, 2000)]
+LIVES += [("usual", "tmr", 16, 10_000), ("wide", "single", 4, 2000), ("small", "tmr", 16, 10_000)]
 FEATURES = [
-    ("damage: {}, {:.2%} dead", damage, [("small", 0.04), ("ViT", 0.01), ("wide", 0.01), ("wide", 0.5)]),
-    ("damage: {}, {:.2%} dead", damage, [("100M", 1e-4), ("100M", 0.01)]),
-    (
-        "damage: wide, {1:.2%} {2}",
-        damage,
-        [("wide", 0.1, "stuck"), ("wide", 1e-3, "bitflip"), ("wide", 1, "noise")],
-    ),
-    ("serve under wear: {}, {} batches", serve, [("small", 500), ("wide", 50), ("depthwise", 30)]),
-    ("own loop under wear: {}, {} steps", own_loop, [("small", 200), ("usual", 100), ("ViT", 10)]),
-    ("train: {}, {} steps", train, [*STEPS, ("depthwise", 10)]),
-    ("train under wear: {}, {} steps", partial(train, dying=0.3), STEPS),
-    ("train resampled: {}, {} steps", partial(train, resampled=0.3), STEPS),
-    ("train replicas: {1} × {0}, {2} steps", replicas, [("small", 16, 100), ("usual", 5, 50)]),
-    ("Cluster: 3 × {}", cluster, [("small",), ("wide",), ("LSTM",)]),
-    (
-        "Healer at rest: 3 × {}, {} batches",
-        partial(heal, share=0),
-        [("small", 1000), ("usual", 500), ("wide", 40), ("ViT", 40)],
-    ),
+    ("damage: {}, {:.0%} dead", damage, [("100M", 0.01)]),
+    ("serve under wear: {}, {} batches", serve, [("wide", 300)]),
+    ("own loop under wear: {}, {:,} steps", own_loop, [("usual", 2000), ("ViT", 50)]),
+    ("train: {}, {:,} steps", train, STEPS),
+    ("train under wear: {}, {:,} steps", partial(train, dying=0.3), STEPS),
+    ("train resampled: {}, {:,} steps", partial(train, resampled=0.3), STEPS),
+    ("train replicas: {1} × {0}, {2} steps", replicas, [("usual", 5, 500)]),
+    ("Healer at rest: 3 × {}, {:,} batches", partial(heal, share=0), [("usual", 3000), ("ViT", 40)]),
     (
         "Healer healing: 3 × {}, {} batches",
         partial(heal, share=0.3),
-        [("small", 200), ("usual", 100), ("wide", 10), ("depthwise", 8), ("ViT", 8)],
+        [("usual", 500), ("wide", 20), ("ViT", 10)],
     ),
-    ("lifetime: {}, {} × {}", lifetime, [("small", "tmr", 16, 1000), ("usual", "tmr", 8, 500)]),
-    ("lifetime: {}, {} × {}", lifetime, [("wide", "single", 2, 250), ("depthwise", "single", 2, 64)]),
-    ("lifetime: {}, {} × {}", lifetime, [("small", "heal-1", 16, 500), ("usual", "heal-1", 8, 500)]),
-    ("replay: {}, {:,} faults × {:,}", replay, [("usual", 10, 64), ("small", 100, 6400)]),
-    ("replay: {}, {:,} faults × {}", replay, [("small", 100, 64), ("deep", 1000, 64), ("ViT", 200, 16)]),
-    ("replay: {}, {:,} faults × {}", replay, [("depthwise", 200, 16), ("LSTM", 200, 16), ("100M", 20, 4)]),
-    ("assess: {}, {:,} pairs", assess, [("small", 2000), ("usual", 20_000), ("depthwise", 2000)]),
-    ("assess: {}, {:,} pairs", assess, [("LSTM", 2000)]),
+    ("lifetime: {}, {} × {}, {:,} rows", lifetime, [*LIVES, ("usual", "heal-1", 16, 2000)]),
+    ("lifetime against 1% steps: {}, {} × {}, {:,} rows", partial(lifetime, naive=True), LIVES),
+    ("replay: {}, {:,} faults × {}", replay, [("deep", 3000, 64), ("ViT", 500, 16), ("depthwise", 1000, 16)]),
+    ("replay: {}, {:,} faults × {}", replay, [("LSTM", 1000, 16), ("100M", 20, 4)]),
+    ("assess: {}, {:,} pairs", assess, [("usual", 20_000), ("depthwise", 2000), ("LSTM", 4000)]),
     (
         "sweep: {}, {}, {} runs × {:,} rows",
         sweep,
-        [("usual", "dead", 16, 1000), ("usual", "bitflip", 16, 1000)],
+        [("usual", "bitflip", 16, 10_000), ("wide", "dead", 8, 500)],
     ),
-    (
-        "sweep: {}, {}, {} runs × {:,} rows",
-        sweep,
-        [("wide", "dead", 4, 500), ("depthwise", "bitflip", 4, 256)],
-    ),
-    ("harden: {}, {} × {:,} rows", harden, [("small", 10, 2048), ("usual", 10, 2048), ("ViT", 1, 1024)]),
-    ("MLPClassifier.fit: {:,} rows", classifier, TABLES),
-    ("MLPRegressor.fit: {:,} rows", regressor, TABLES),
-    ("MLPClassifier.predict: {:,} rows", predict, [(2000,), (1_000_000,)]),
-    ("load_data: {:,} rows", read, [(2000,), (100_000,), (1_000_000,)]),
+    ("harden: {}, {} × {:,} rows", harden, [("usual", 10, 10_000), ("ViT", 1, 1024)]),
+    ("MLPClassifier.fit: {:,} rows", classifier, [(10_000,)]),
+    ("MLPRegressor.fit: {:,} rows", regressor, [(10_000,)]),
+    ("MLPClassifier.predict: {:,} rows", predict, [(1_000_000,)]),
+    ("load_data: {:,} rows", read, [(1_000_000,)]),
     (
         "cold outlast: {}, {:,} rows",
         command,
