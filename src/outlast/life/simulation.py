@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.evaluation.loop import follow
-from outlast.evaluation.scorer import Scorer, rows_variance
+from outlast.evaluation.scorer import Scorer
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.life.compiled import KernelServing
 from outlast.life.design import Design
@@ -82,8 +82,7 @@ def simulate(
                 compute=design.size * float(arrays.pop("passes").mean()),
                 checkpoints=times,
                 floor=simulation.floor,
-                score_error=rows_variance(arrays.pop("deviations") - service.scorer.healthy.deviations())
-                ** 0.5,
+                score_error=float(arrays.pop("row_variances").mean()) ** 0.5,
                 **arrays,
             )
         )
@@ -135,7 +134,9 @@ def _live(simulation: _Simulation, task: _SomeRuns) -> Arrays:
     # Survivors get one bound, so that the luck of how many components failed cannot rank them.
     failed[np.isinf(ends), -1] = simulation.share_at_horizon
     return {
-        **vars(history),
+        "scores": history.scores,
+        # Each run's own, and not that of their mean: noise makes a score first fall early in every run.
+        "row_variances": np.square(history.deviations - service.scorer.healthy.deviations()).sum(1),
         "failed": failed[:, :-1],
         "shares": failed[:, -1],
         "times": np.minimum(ends, service.horizon),
