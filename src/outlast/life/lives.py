@@ -74,8 +74,8 @@ class Lives:
     """One strategy's runs. Each ended at `times`, with `shares` of its components failed, unless `censored`.
 
     `scores` and `failed` are `[runs, checkpoints]`; a score is NaN once its run is no longer followed.
-    `compute` is in forward passes of the single network for each input served. Life ends under the `floor`,
-    and a loss of score near there has the standard error `score_error`, from the choice of test rows.
+    `compute` is in forward passes of the single network for each input served. Life ends under the `floor`.
+    The choice of test rows gives each run's score there an `own_error`, and their mean a `shared_error`.
     """
 
     strategy: Strategy
@@ -91,7 +91,8 @@ class Lives:
     failed: NDArray[np.float64]
     checkpoints: NDArray[np.int64]
     floor: float
-    score_error: float
+    shared_error: float
+    own_error: float
 
     @property
     def name(self) -> str:
@@ -145,7 +146,9 @@ class Lives:
     @cached_property
     def _by_floor(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
         """`times`, `shares` and `censored`, as `[ERRORS, runs]`: had other test rows moved the scores so."""
-        floors, last = self.floor - self.score_error * ERRORS, self.checkpoints[-1]
+        # A noisy score first falls early in every run, so the true life may be longer by a run's whole error.
+        floors = self.floor - ERRORS * np.where(ERRORS > 0, self.own_error, self.shared_error)
+        last = self.checkpoints[-1]
         ends = np.array([[crossing(self.checkpoints, run, floor) for run in self.scores] for floor in floors])
         # A run that was left before it fell that far lasted at least until then.
         left = self.checkpoints[(~np.isnan(self.scores)).sum(1) - 1]

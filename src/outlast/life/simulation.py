@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.evaluation.loop import follow
-from outlast.evaluation.scorer import Scorer
+from outlast.evaluation.scorer import Scorer, rows_variance
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.life.compiled import KernelServing
 from outlast.life.design import Design
@@ -72,6 +72,7 @@ def simulate(
     for place, design in enumerate(designs):
         own = [result for task, result in zip(tasks, results, strict=True) if task.design == place]
         arrays = {name: np.concatenate([result[name] for result in own]) for name in own[0]}
+        deviations = arrays.pop("deviations") - service.scorer.healthy.deviations()
         lives.append(
             Lives(
                 strategy=design.strategy,
@@ -82,7 +83,8 @@ def simulate(
                 compute=design.size * float(arrays.pop("passes").mean()),
                 checkpoints=times,
                 floor=simulation.floor,
-                score_error=float(arrays.pop("row_variances").mean()) ** 0.5,
+                shared_error=rows_variance(deviations) ** 0.5,
+                own_error=float(np.square(deviations).sum(1).mean()) ** 0.5,
                 **arrays,
             )
         )
@@ -134,9 +136,7 @@ def _live(simulation: _Simulation, task: _SomeRuns) -> Arrays:
     # Survivors get one bound, so that the luck of how many components failed cannot rank them.
     failed[np.isinf(ends), -1] = simulation.share_at_horizon
     return {
-        "scores": history.scores,
-        # Each run's own, and not that of their mean: noise makes a score first fall early in every run.
-        "row_variances": np.square(history.deviations - service.scorer.healthy.deviations()).sum(1),
+        **vars(history),
         "failed": failed[:, :-1],
         "shares": failed[:, -1],
         "times": np.minimum(ends, service.horizon),
