@@ -311,7 +311,7 @@ def poisoned():
         ({"model": poisoned()}, "NaN or infinity in 0.bias"),
         ({"data": (problem()[1], problem()[2] / 2)}, "but a target is 0.5"),
         (
-            {"data": (problem()[1], problem()[2].gt(0).float()), "task": None},
+            {"data": (problem()[1], F.one_hot(problem()[2]).float()), "task": None},
             "With these labels, nothing says",
         ),
         ({"runs": 1}, "runs"),

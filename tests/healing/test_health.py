@@ -110,3 +110,16 @@ def test_it_speaks_in_the_users_metric(members, blobs):
     assert health.metric == "auroc"
     assert lost > 0.02
     assert health.lost.low <= lost <= health.lost.high
+
+
+def test_the_units_of_a_metric_change_no_warning(members, blobs):
+    found = []
+    for unit in 1, 2**-14:
+        task = outlast.Regression(metric=lambda out, y, unit=unit: -unit * (out - y).abs().mean())
+        model = copy.deepcopy(members[0])
+        healer = Healer(model, blobs[0], task=task)
+        model[2].bias.data[0] += 0.5
+        health = healer.health(drop=0.5 * unit)
+        found.append((health.warning, health.lost.high / unit))
+    assert found[1] == pytest.approx(found[0])
+    assert not found[0][0]

@@ -105,3 +105,21 @@ def test_an_output_whose_own_links_are_small_heals_as_the_others_do():
     before, expected, found = ((each - new).square().mean(0) for each in (hurt, usual, healed))
     assert (found < before / 5).all()
     assert (found < 2 * expected).all()
+
+
+def test_an_offset_in_an_output_does_not_hinder_healing():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(5, 24), nn.Tanh(), nn.Linear(24, 2)), torch.randn(300, 5)
+    model[2].bias.data += torch.tensor([4885.0, 235.0])
+    (new, _), (hurt, _), (healed, _) = heal(model, x, "regression")
+    assert (healed - new).square().mean() < (hurt - new).square().mean() / 10
+
+
+@pytest.mark.parametrize("tail", [nn.Softmax(-1), nn.Tanh(), nn.LayerNorm(4)])
+def test_a_wild_weight_is_mended_at_once_behind_a_bounded_output(tail, members, blobs):
+    x, model = blobs[0][:64], nn.Sequential(members[0], tail)
+    healer = Healer(model, blobs[0], task="classification")
+    healthy = [healer(x) for _ in range(80)][-1].argmax(1)
+    for answer in healer, healer.answer:
+        members[0][0].weight.data[0, 0] = 1e12
+        assert (answer(x).argmax(1) == healthy).float().mean() > 0.95

@@ -311,3 +311,14 @@ def test_survivors_outrank_a_longer_life_only_beyond_chance(survivors, chosen, m
     differ = fisher_exact([[each, 16 - each] for each in survivors]).pvalue < 0.05
     assert verdict.recommended(both).name == chosen == ("lucky" if differ else "long")
     assert [each.name for each in both if verdict.is_efficient(each, both)] == [chosen]
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e3])
+def test_its_hardening_backs_off_in_the_units_of_the_users_metric(unit, members, blobs):
+    x, model = blobs[0], members[0]
+    model[2].weight.data *= unit
+    model[2].bias.data *= unit
+    task = outlast.Regression(metric=lambda outputs, targets: -(outputs - targets).abs().mean())
+    settings = {"task": task, "drop": 0.05 * unit, "strategies": ["single", "harden"], "runs": 2}
+    found = lifetime(model, (x, model(x).detach()), **settings, horizon=640)
+    assert found["single"].healthy_score - found["harden"].healthy_score < 0.03 * unit

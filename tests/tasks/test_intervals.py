@@ -60,3 +60,16 @@ def test_coverage(population):
     # It does not get there by being wide.
     spread = torch.tensor([each.value for each in scores]).std()
     assert sum(each.high - each.low for each in scores) / TRIALS < 1.5 * 3.92 * spread
+
+
+def test_a_few_rows_that_are_not_finite_leave_a_metrics_interval_as_wide():
+    torch.manual_seed(0)
+    y = torch.arange(200) % 2
+    scores, task = torch.randn(200, 1) + 1.3 * y[:, None] - 3, outlast.Classification(metric="auroc")
+
+    def width(broken):
+        model = torch.nn.Threshold(float(scores.sort(0).values[broken]) - 1e-6, torch.nan)
+        found = outlast.evaluate(model, (scores, y), task)
+        return found.high - found.low
+
+    assert 0.7 * width(0) < width(5) < 2 * width(0)

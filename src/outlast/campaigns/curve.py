@@ -50,8 +50,8 @@ class Sweep(Result):
         reach = {0: f"at no {rate} tried", self.rates[-1]: f"at every {rate} tried, up to {limit.value:.3g}"}
         where = reach.get(limit.value, f"up to a {rate} of {limit.value:.3g}")
         return (
-            f"The healthy model's {score} is {self.healthy:.3f}. The median device keeps at least "
-            f"{floor:.3f} {where} (95% interval of the limit: {limit.low:.3g} to {limit.high:.3g})."
+            f"The healthy model's {score} is {self.healthy:#.3g}. The median device keeps at least "
+            f"{floor:#.3g} {where} (95% interval of the limit: {limit.low:.3g} to {limit.high:.3g})."
         )
 
     def summary(self) -> pd.DataFrame:
@@ -62,7 +62,7 @@ class Sweep(Result):
 
     def overview(self) -> pd.DataFrame:
         rows = [
-            (f"{rate:.3g}", f"{Estimate(mean, low, high):.3f}", f"{median:.3f}", f"{p5:.3f} to {p95:.3f}")
+            (f"{rate:.3g}", f"{Estimate(mean, low, high):#.3g}", f"{median:#.3g}", f"{p5:#.3g} to {p95:#.3g}")
             for rate, mean, low, high, p5, median, p95 in self.summary().itertuples()
         ]
         mean = f"Mean {self.settings['score']} (95% interval)"

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from outlast.errors import require_choice
+from outlast.errors import InputError, require_choice
 from outlast.faults.words import computable
 from outlast.heads import finite_along
 from outlast.kernel.settings import RELIABILITY_FLOOR, RELIABILITY_RATE
@@ -82,6 +82,8 @@ def as_judge(judge: str | type[Judge]) -> type[Judge]:
     """The class of that name, or the class itself."""
     if isinstance(judge, type) and issubclass(judge, Judge):
         return judge
+    if isinstance(judge, Judge):
+        raise InputError(f"Each cluster makes its own judge, so pass the class: {type(judge).__name__}.")
     require_choice("judge", judge, JUDGES)
     return JUDGES[judge]
 

@@ -89,6 +89,12 @@ class Scorer:
             self.healthy = self._kept(self.measurement(_array(self.task.errors(answers, self.targets))))
         self.initial = self.healthy
 
+    @property
+    def span(self) -> float:
+        """About how much of its score the model has to lose. A metric may be in any unit."""
+        span = self.healthy.score - self.constant
+        return span if self.task.has_metric and 0 < span < math.inf else 1.0
+
     def starting_from(self, predict: Predict) -> Self:
         """The scorer for runs of another model, such as a hardened one, against the same targets."""
         scorer = copy.copy(self)
@@ -168,7 +174,8 @@ class Scorer:
             )
             # A resample that the metric cannot score, as one with a single class, adds no variance.
             scores = [
-                self._metric(batches.take(outputs, k), batches.take(self.targets, k), math.nan) for k in picks
+                self._metric(batches.take(outputs, k), batches.take(self.targets, k), self.worst, score)
+                for k in picks
             ]
             deviations: Floats = np.nan_to_num([each - score for each in scores], posinf=0, neginf=0)
             return deviations * (_STUDENT / Z / math.sqrt(_RESAMPLES))
@@ -180,12 +187,14 @@ class Scorer:
         """The same, holding its deviations and none of the outputs."""
         return replace(measured, deviations=measured.deviations().copy)
 
-    def _metric(self, outputs: Any, targets: Any, worst: float, strictly: bool = False) -> float:
-        """Rows that are not finite are kept from the metric, and count as the `worst`."""
+    def _metric(
+        self, outputs: Any, targets: Any, worst: float, otherwise: float | None = None, strictly: bool = False
+    ) -> float:
+        """Rows that are not finite count as the `worst`, as do all if the metric fails, or as `otherwise`."""
         if not (finite := finite_rows(outputs)).all():
             rows, share = finite.nonzero()[:, 0], float(finite.float().mean())
             usable = batches.take(outputs, rows), batches.take(targets, rows)
-            return share * self._metric(*usable, worst=worst) + (1 - share) * worst if share else worst
+            return share * self._metric(*usable, worst, otherwise) + (1 - share) * worst if share else worst
         try:
             score = self.task.score(outputs, targets)
         except Exception as error:  # The user's own code, which may raise anything.
@@ -193,8 +202,8 @@ class Scorer:
                 raise InputError(f"The metric {self.name} fails on these outputs: {error!r}") from error
             if strictly or not isinstance(error, ValueError):
                 raise
-            return worst  # As scikit-learn's metrics raise when they overflow.
-        return score if math.isfinite(score) else worst
+            score = math.nan  # scikit-learn's metrics raise when they overflow.
+        return score if math.isfinite(score) else worst if otherwise is None else otherwise
 
 
 def rows_variance(deviations: Floats) -> float:

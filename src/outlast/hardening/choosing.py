@@ -42,16 +42,17 @@ def choose(
     outcomes = compare(models, scorer, context, runs, jobs, "Choosing")
     clean, damaged = np.array([[scores.runs.mean() for scores in outcome] for outcome in outcomes]).T
 
+    rounding = _ROUNDING * scorer.span
     # Giving every input one answer is perfectly sturdy, so only a gain over that counts.
-    gain = damaged - max(damaged[0], scorer.constant) + [_allowance(recipe) for recipe in recipes]
+    gain = damaged - max(damaged[0], scorer.constant) + rounding * np.array(list(map(_only_rounds, recipes)))
     loss = (clean[0] - clean).clip(min=0)
     merit = np.where(gain > loss, gain, -np.inf)
-    best = int(np.argmax(merit >= merit.max() - _ROUNDING))  # The empty recipe, if none qualifies.
+    best = int(np.argmax(merit >= merit.max() - rounding))  # The empty recipe, if none qualifies.
 
     scores = {"clean": clean, "damaged": damaged, "chosen": np.arange(len(recipes)) == best}
     tried = pd.DataFrame(scores, pd.Index([name_of(recipe) for recipe in recipes], name="methods"))
     return Choice(recipes[best], models[best], tried)
 
 
-def _allowance(recipe: Recipe) -> float:
-    return _ROUNDING if recipe and not any(method.learns for method in recipe) else 0
+def _only_rounds(recipe: Recipe) -> bool:
+    return bool(recipe) and not any(method.learns for method in recipe)

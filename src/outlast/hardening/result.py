@@ -152,4 +152,4 @@ class Hardening(Result):
 
     @property
     def _style(self) -> str:
-        return ".1%" if self.metric.removeprefix("balanced ") in ("accuracy", "agreement") else ".3f"
+        return ".1%" if self.metric.removeprefix("balanced ") in ("accuracy", "agreement") else "#.3g"

@@ -79,12 +79,18 @@ class Anchored(Repair):
         limited = (name for name in self._limits if name in heads and heads[name].numel())
         if all(within(heads[name], self._limits[name]) for name in limited):
             return outputs
-        if self._optimiser.mend():
-            self._clock["due"] = (0,) * self.cluster.runs
+        if self._mend():
             outputs, self._rerun = super().member_outputs(inputs), self._rerun + batches.count(inputs)
         return map_heads(lambda name, head: _tamed(head, self._limits.get(name)), outputs)
 
+    def answer(self, inputs: Batch, *, served: bool = False) -> Any:
+        if not served and self._ends_round(batches.count(inputs)):
+            self._mend()
+        return super().answer(inputs, served=served)
+
     def serve(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
+        if self._ends_round(batches.count(inputs) // self.cluster.runs) or labels is not None:
+            self._mend()  # Behind a sigmoid or a norm, a wild weight gives no wild output.
         self._rerun = 0
         answer = super().serve(inputs, labels, is_heard=is_heard)
         self.work.forward += self._rerun / self.cluster.runs
@@ -98,6 +104,14 @@ class Anchored(Repair):
             if min(clock["due"]) <= clock["rounds"]:
                 with differentiating(self.cluster):
                     self._heal(inputs, labels)
+
+    def _ends_round(self, rows: int) -> bool:
+        return bool(self._limits) and self._clock["inputs"] + rows >= ROUND
+
+    def _mend(self) -> bool:
+        if has_mended := self._optimiser.mend():
+            self._clock["due"] = (0,) * self.cluster.runs
+        return has_mended
 
     def _chosen_anchors(self, inputs: Batch, rng: torch.Generator) -> Anchors:
         """At random, but a rare class gets the share of them that it has in the task's own score."""
@@ -118,7 +132,6 @@ class Anchored(Repair):
         return task.fitted(targets, targets, DISAGREEMENT)
 
     def _heal(self, live: Batch, labels: Any) -> None:
-        self._optimiser.mend()
         size, runs = min(ROUND, len(self.learnt)), self.cluster.runs
         inputs, recorded = map(
             self._for_each_run, self.learnt.going_round(self._clock["rounds"] * size, size)

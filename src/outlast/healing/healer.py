@@ -183,6 +183,8 @@ class Healer:
                     f"{path} was saved with a task or a metric of your own. Pass that task again."
                 )
             given = TASKS[saved["task"]["name"]]()
+        if not isinstance(given, TASKS.get(saved["task"]["name"], Task)):
+            raise InputError(f"{path} was saved with the task {saved['task']['name']}, not {given}.")
         cluster.load_state_dict(saved["weights"])
         for name, parameter in cluster.named_parameters():
             parameter.requires_grad_(name in saved["learning"])

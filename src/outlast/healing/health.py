@@ -35,7 +35,8 @@ def health_of(repair: Anchored, labels: Any, served: Recent, drop: float) -> Hea
     outputs, most = repair.outputs(inputs), heaviest(task, repair.kept)
     if repair.task.has_metric or labels is not None:
         scored = repair.task if repair.task.has_metric else task
-        metric, likely = _lost_by_score(scored, inputs, labels, recorded, outputs)
+        scorer, likely = _lost_by_score(scored, inputs, labels, recorded, outputs)
+        metric, most = scorer.name, most * scorer.span
         # The rule of three: a few anchors that all still pass do not show that nothing is lost.
         lost = Estimate(likely.value, likely.low, max(likely.high, 3 * most / batches.count(inputs)))
     else:
@@ -53,7 +54,9 @@ def health_of(repair: Anchored, labels: Any, served: Recent, drop: float) -> Hea
     return Health(lost, is_worn or not can_tell, metric, can_tell, uncovered)
 
 
-def _lost_by_score(task: Any, inputs: Any, labels: Any, recorded: Any, outputs: Any) -> tuple[str, Estimate]:
+def _lost_by_score(
+    task: Any, inputs: Any, labels: Any, recorded: Any, outputs: Any
+) -> tuple[Scorer, Estimate]:
     def replaying(whole: Any) -> Any:
         parts = (
             batches.take(whole, rows)
@@ -64,4 +67,4 @@ def _lost_by_score(task: Any, inputs: Any, labels: Any, recorded: Any, outputs: 
     scorer = Scorer(task, replaying(recorded), inputs, labels, DROP)
     then, now = scorer.healthy, scorer.measure(replaying(outputs))
     lost, margin = then.score - now.score, Z * float(np.linalg.norm(then.deviations() - now.deviations()))
-    return scorer.name, Estimate(lost, lost - margin, lost + margin)
+    return scorer, Estimate(lost, lost - margin, lost + margin)

@@ -48,7 +48,7 @@ class KernelServing:
             raise UnsuitableError("The kernel feeds back the outputs themselves, with no softmax.")
         self._networks.wear(list(map(_joined, runs.schedules)))
         targets = None
-        if strategy.teacher and service.labels is not None:
+        if strategy.teacher and service.labels is not None and service.scorer.task.reads_labels:
             ideal = task.activations(sample, task.targets(stream, sample, service.labels))
             targets = ideal.flatten(1).numpy()
         self._patterns = Patterns(stream.numpy(), targets, runs.rows(0, len(stream)).T)

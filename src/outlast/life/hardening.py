@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,7 +23,7 @@ from outlast.life.horizon import fatal_share
 from outlast.life.service import Service
 from outlast.life.strategies import SUITABLE_HARDENING
 from outlast.modules import evaluating
-from outlast.tasks.task import DISAGREEMENT
+from outlast.tasks.task import DISAGREEMENT, DROP
 
 Order = tuple[tuple[Any, ...], int]  # The methods, and the network to apply them to.
 
@@ -55,18 +56,19 @@ def hardened_members(
 class _Workshop:
     def __init__(self, network: nn.Module, wear: Wear, service: Service) -> None:
         self._service = service
-        pilot = batches.take(service.stream, batches.spread(batches.count(service.stream), _PILOT_ROWS))
-        self._pilot, self._task = Examples(pilot, None), service.scorer.task.without_metric()
-        components = wear.components(network)
+        task, rows = service.scorer.task, batches.spread(batches.count(service.stream), _PILOT_ROWS)
+        self._task, pilot = task.without_metric(), batches.take(service.stream, rows)
+        # A metric of the user's has the say if the stream has labels for it. Else `drop` is in other units.
+        if task.has_metric and service.labels is not None:
+            labelled = Examples(pilot, batches.take(service.labels, rows))
+            self._scorer_for, self._drop = partial(scorer_for, task=task, rows=labelled), service.drop
+        else:
+            self._scorer_for = partial(scorer_for, task=self._task, rows=Examples(pilot, None))
+            self._drop = DROP if task.has_metric else service.drop
+        components, scorer = wear.components(network), self._scorer_for(network)
         at_horizon = wear.expected(network, service.horizon) / components
-        fatal = fatal_share(
-            wear,
-            service.horizon,
-            network,
-            scorer_for(network, self._task, self._pilot),
-            DISAGREEMENT,
-            at_horizon,
-        )
+        drop = service.drop if scorer.task.has_metric else DISAGREEMENT
+        fatal = fatal_share(wear, service.horizon, network, scorer, drop, at_horizon)
         shares = (max(min(lives * fatal, at_horizon), 1 / components) for lives in _LIVES_TRAINED_FOR)
         self._wears = [replace(wear, when=Exactly(fraction=share)) for share in shares]
 
@@ -84,13 +86,13 @@ class _Workshop:
 
     def _suitably_hardened(self, network: nn.Module, seed: int) -> Member:
         """`harden`'s choice, for less wear or none if it would spoil the healthy network."""
-        scorer = scorer_for(network, self._task, self._pilot)
+        scorer = self._scorer_for(network)
         for wear in self._wears:
             context = self._context(network, wear, seed)
             choice = choose(
                 network, candidates(network, context), context, scorer, _PILOT_RUNS, Jobs(workers=1)
             )
-            if choice.recipe and _regret(choice.model, network, scorer) <= self._service.drop / 2:
+            if choice.recipe and _regret(choice.model, network, scorer) <= self._drop / 2:
                 return Member(choice.model, choice.recipe)
         return Member(network)
 
@@ -105,6 +107,8 @@ class _Workshop:
 def _regret(tough: nn.Module, network: nn.Module, scorer: Scorer) -> float:
     """The score that hardening is expected to cost the healthy network."""
     task, total = scorer.task, 0.0
+    if task.has_metric:
+        return scorer.healthy.score - scorer.measure(partial(task.predict, tough)).score
     for batch in batches.split(scorer.inputs):
         healthy = task.predict(network, batch)
         total += float(

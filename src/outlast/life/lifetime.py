@@ -112,8 +112,7 @@ def lifetime(
         networks=len(networks),
         trained_here=trained_here,
     )
-    labels = served.targets if scorer.task.reads_labels else None
-    service = Service(served.inputs, labels, scorer, horizon, seed, drop)
+    service = Service(served.inputs, served.targets, scorer, horizon, seed, drop)
     designs = designs_for(chosen, networks, wear, service, jobs)
     times = checkpoints(horizon, failures)
     lives = simulate(designs, service, times, share, runs, jobs)

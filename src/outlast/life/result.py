@@ -83,7 +83,7 @@ class Lifetime(Result):
                 row["× tmr"] = verdict.ratio_text(lives, tmr)
             if any(each.survivors for each in self.strategies.values()):
                 row["survived"] = f"{lives.survivors}/{self.settings.runs}"
-            row["when new"] = f"{lives.healthy_score:.3f}"
+            row["when new"] = f"{lives.healthy_score:#.3g}"
             rows[name] = row | {"storage": decimal(lives.storage_bytes), "compute": f"{lives.compute:.1f}×"}
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("strategy")
 

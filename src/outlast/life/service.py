@@ -10,7 +10,7 @@ from outlast.evaluation.scorer import Scorer
 class Service:
     """A `stream` to serve for `horizon` inputs, and a `scorer` on other rows, which nothing learns from.
 
-    `labels` belong to the stream, and only a teacher sees them. Losing `drop` of the score ends a life.
+    `labels` belong to the stream, and only a teacher learns from them. Losing `drop` ends a life.
     """
 
     stream: Batch

@@ -34,7 +34,7 @@ class Serving:
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
         design, service = runs.design, runs.service
         self.runs, self._runs, self._task = len(runs), runs, service.scorer.task
-        self._labels = service.labels if design.strategy.teacher else None
+        self._labels = service.labels if design.strategy.teacher and self._task.reads_labels else None
         self.cluster, targets = self.build(runs)
         self._repair = design.repair(self.cluster, service)
         self._damaged = cleanup.enter_context(Damage(self.cluster, targets))

@@ -59,14 +59,14 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     everyone, sentences = list(strategies.values()), []
     if settings.constant >= settings.reference - settings.drop:
         sentences.append(
-            f"These lives say little: an answer that ignores the input scores {settings.constant:.3f}, and "
+            f"These lives say little: an answer that ignores the input scores {settings.constant:#.3g}, and "
             "would count as working. Use a better model or a smaller drop."
         )
     if choice := recommended(everyone):
         opening = f"Use {choice.name}. It" if len(everyone) > 1 else choice.name
         sentences.append(f"{opening} {_lasts(choice, settings)}{_against(choice, strategies.get('tmr'))}.")
         sentences.append(
-            f"It scores {choice.healthy_score:.3f} when new, and needs {decimal(choice.storage_bytes)} and "
+            f"It scores {choice.healthy_score:#.3g} when new, and needs {decimal(choice.storage_bytes)} and "
             f"{choice.compute:.1f} times the compute of one network."
         )
         sentences += _in_service(choice, settings)
@@ -78,7 +78,7 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     sentences.append(
         f"{opening} {_percent(share)} of the components fail over {settings.duration(settings.horizon)} "
         f"{settings.unit}, and life ends when {settings.score} falls from the healthy network's "
-        f"{settings.reference:.3f} to under {floor:.3f}."
+        f"{settings.reference:#.3g} to under {floor:#.3g}."
     )
     return " ".join(sentences)
 

@@ -159,8 +159,8 @@ def _are_class_maps(outputs: Any, labels: Batch | None) -> bool:
 def _plain_case(outputs: Tensor, labels: Tensor) -> Task | None:
     """Real targets in the outputs' shape, or whole numbers that lack just one axis that can hold classes."""
     is_like_outputs = labels[0].numel() == outputs[0].numel()
-    if labels.is_floating_point():
-        return Regression() if is_like_outputs and not ((labels == 0) | (labels == 1)).all() else None
+    if labels.is_floating_point() and is_like_outputs:
+        return None if ((labels == 0) | (labels == 1)).all() else Regression()
     if labels[0].numel() == 1 and outputs.ndim <= 2:
         return Classification()
     on_first = outputs.ndim > 2 and labels.shape[1:] == outputs.shape[2:]

@@ -97,6 +97,9 @@ class Segmentation(Classes):
     def changed_if(self) -> str:
         return "the highest-scoring class differs at any pixel"
 
+    def _hint(self, outputs: Tensor) -> str:
+        return "Give a class for each pixel of the outputs. If those are smaller, upsample them in the model."
+
 
 @dataclass(frozen=True, kw_only=True)
 class NextToken(Classes):

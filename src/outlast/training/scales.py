@@ -35,11 +35,14 @@ def scales_of(layer: nn.Module, networks: int = 1) -> dict[Tensor, Scales]:
     matrices = list(found.values())
     for vector in (each for each in own if each.ndim <= 1):
         grid = sizes[vector].reshape(networks, -1, 1)
-        rows, least = torch.ones_like(grid), grid.new_tensor(_SMALLEST)
-        # A bias is in the unit of its row of links, and must be free to grow from zero.
         if links := next((each for each in matrices if each.rows.shape == grid.shape), None):
-            rows, least = links.rows, links.columns.median(2, keepdim=True).values / 10
-        found[vector] = Scales(rows, (grid / rows).mean(1, keepdim=True).maximum(least))
+            # A bias is in the unit of its row of links. It must be free to grow from zero, and an offset in
+            # it, as of a latitude, says nothing of how far it should move.
+            link = links.columns.median(2, keepdim=True).values
+            size = (grid / links.rows).mean(1, keepdim=True)
+            found[vector] = Scales(links.rows, size.clamp((link / 10).clamp(max=0.1), 10 * link))
+        else:
+            found[vector] = Scales(torch.ones_like(grid), grid.mean(1, keepdim=True).clamp(min=_SMALLEST))
     return found
 
 
