@@ -272,7 +272,7 @@ def first_fit(**environment):
 # The title of each feature's rows, the function that makes them, and its arguments for each row.
 STEPS = [("usual", 2000), ("wide", 150), ("ViT", 50)]
 LIVES = [("usual", "single", 16, 2000), ("usual", "single", 16, 10_000), ("usual", "tmr", 16, 2000)]
-LIVES += [("usual", "tmr", 16, 10_000), ("wide", "single", 4, 2000), ("small", "tmr", 16, 10_000)]
+LIVES += [("small", "tmr", 16, 10_000), ("usual", "tmr", 16, 10_000), ("wide", "single", 4, 2000)]
 FEATURES = [
     ("damage: {}, {:.0%} dead", damage, [("100M", 0.01)]),
     ("serve under wear: {}, {} batches", serve, [("wide", 300)]),
@@ -288,7 +288,7 @@ FEATURES = [
         [("usual", 500), ("wide", 20), ("ViT", 10)],
     ),
     ("lifetime: {}, {} × {}, {:,} rows", lifetime, [*LIVES, ("usual", "heal-1", 16, 2000)]),
-    ("lifetime against 1% steps: {}, {} × {}, {:,} rows", partial(lifetime, naive=True), LIVES),
+    ("lifetime against 1% steps: {}, {} × {}, {:,} rows", partial(lifetime, naive=True), LIVES[:4]),
     ("replay: {}, {:,} faults × {}", replay, [("deep", 3000, 64), ("ViT", 500, 16), ("depthwise", 1000, 16)]),
     ("replay: {}, {:,} faults × {}", replay, [("LSTM", 1000, 16), ("100M", 20, 4)]),
     ("assess: {}, {:,} pairs", assess, [("usual", 20_000), ("depthwise", 2000), ("LSTM", 4000)]),
