@@ -2,8 +2,8 @@
 
 python benchmarks/jobs.py workers     threads and processes on small operations (1 min)
 python benchmarks/jobs.py short       what default `Jobs` cost a script whose job is short (1 min)
-python benchmarks/jobs.py scale       `outlast lifetime` with one worker and with two (2 min)
-python benchmarks/jobs.py kills       twenty kills at random moments, against an unbroken run (3 min)
+python benchmarks/jobs.py scale       `outlast lifetime` with one worker and with two (3 min)
+python benchmarks/jobs.py kills       twenty kills at random moments, against an unbroken run (5 min)
 """
 
 import contextlib
@@ -115,7 +115,7 @@ def scale(runs="80"):
         print(f"{seconds['1'] / seconds['2']:.2f} times as fast; {len(one)} files, identical: {one == two}")
 
 
-def kills(runs="320", count=20):
+def kills(runs="96", count=20):
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
         lifetime(unbroken, "--runs", runs).wait()
@@ -132,7 +132,7 @@ def kills(runs="320", count=20):
             process = lifetime(broken, "--runs", runs)
             while len(list(broken.rglob("*.npz"))) < finished and process.poll() is None:
                 time.sleep(0.005)
-            time.sleep(rng.uniform(0, 2.5))
+            time.sleep(rng.uniform(0, 8))
             if process.poll() is not None:
                 print("ended before the kill")
                 continue

@@ -33,6 +33,7 @@ class Cluster(nn.Module):
     def __init__(self, members: Iterable[nn.Module], judge: str | type[Judge] = "mean") -> None:
         super().__init__()
         self.members = nn.ModuleList(as_members(members))
+        self.members.training = self.members[0].training  # Or a healer would switch modes at every call.
         self.judge = as_judge(judge)(len(self.members))
 
     @property
