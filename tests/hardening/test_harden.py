@@ -3,7 +3,7 @@
 import copy
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -336,3 +336,11 @@ def test_outputs_too_large_to_hold_are_refused_before_they_are_computed(monkeypa
     tokens = torch.zeros(2000, 64, dtype=torch.long)
     with pytest.raises(outlast.InputError, match=r"outputs, to imitate would need about 6\.1 GB"):
         outlast.harden(language_model, tokens, DEAD, "resample", task="classification")
+
+
+@pytest.mark.parametrize("call", [partial(harden, methods="resample"), outlast.lifetime])
+def test_a_model_too_large_to_copy_is_refused(call, monkeypatch):
+    monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda *_: 30 * 10**6)
+    data = torch.randn(40, 3000), torch.arange(40)
+    with pytest.raises(InputError, match="copies of the"):
+        call(nn.Linear(3000, 2000), data, DEAD)

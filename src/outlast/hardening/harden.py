@@ -87,6 +87,8 @@ def harden(
 
     chooses = methods is None
     recipes = candidates(model, context) if methods is None else [as_methods(methods)]
+    learns = any(method.learns for each in recipes for method in each)  # Gradients, moments and a backup.
+    require_memory("the copies of the model", (1 + len(recipes) + 4 * learns) * storage_bytes(model))
     shares_rows = tested is None and not any(method.reads_rows for each in recipes for method in each)
     split = Split.shared(given, chooses, seed) if shares_rows else Split.apart(given, tested, chooses, seed)
     model = applied(model, (), context)  # From here on a copy is run.

@@ -13,6 +13,7 @@ from outlast.evaluation.model_copy import checked_task
 from outlast.evaluation.scorer import Scorer
 from outlast.faults.wear import Wear
 from outlast.files.dataset import Dataset
+from outlast.hardening.description import storage_bytes
 from outlast.jobs.jobs import Jobs
 from outlast.life.datasets import stream_and_test
 from outlast.life.design import designs_for
@@ -143,6 +144,7 @@ def _copies_and_scorer(
 ) -> tuple[list[nn.Module], Scorer]:
     """Private copies of the members, and the scorer of the first, once all have shown that they can serve."""
     task, *_ = (checked_task(request, member, test.inputs, test.targets) for member in given)
+    require_memory("the copies of the members", 2 * sum(map(storage_bytes, given)))
     networks = list(map(_private_copy, given))
     settled_task(Request(task), Cluster(networks), served.inputs, served.targets)
     with evaluating():
