@@ -116,6 +116,7 @@ def scale(runs="80"):
 
 
 def kills(runs="96", count=20):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would pass on ignoring it.
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
         lifetime(unbroken, "--runs", runs).wait()
@@ -132,7 +133,7 @@ def kills(runs="96", count=20):
             process = lifetime(broken, "--runs", runs)
             while len(list(broken.rglob("*.npz"))) < finished and process.poll() is None:
                 time.sleep(0.005)
-            time.sleep(rng.uniform(0, 8))
+            time.sleep(rng.uniform(0, 4))
             if process.poll() is not None:
                 print("ended before the kill")
                 continue

@@ -15,6 +15,7 @@ from outlast.faults.kinds import PRESETS, Fault, as_fault
 from outlast.faults.records import FailureColumns
 from outlast.faults.schedule import Grouped, Schedule, Section
 from outlast.faults.timing import Timing
+from outlast.memory_limits import require_memory
 
 type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
 
@@ -149,6 +150,8 @@ class Wear:
     ) -> tuple[NDArray[np.int64], list[slice]]:
         """Some components, each numbered within its group, and where each group's stand among them."""
         starts = list(accumulate(map(self._components_in, groups), initial=0))
+        # For a large share, NumPy shuffles a list of them all.
+        require_memory("sampling these failures", 8 * starts[-1] if 20 * count > starts[-1] else 0)
         index = np.sort(rng.choice(starts[-1], count, replace=False, shuffle=False))
         spans = [slice(*ends) for ends in pairwise(index.searchsorted(starts).tolist())]
         for span, start in zip(spans[1:], starts[1:], strict=False):

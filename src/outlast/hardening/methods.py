@@ -1,5 +1,6 @@
 """Applying methods to a copy of a model, and choosing those worth trying against a wear."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from outlast.faults.kinds import as_hits
 from outlast.faults.records import SITES, Failures, blank_failures
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
+from outlast.faults.words import peak
 from outlast.hardening.codes import SpareBits
 from outlast.hardening.cyclic import LAYOUTS
 from outlast.hardening.guards import GuardActivations, GuardWeights
@@ -70,8 +72,8 @@ def checked_context(model: nn.Module, context: Context) -> Context:
         horizon = max(horizon, float(wear.failures["time"].max(initial=0)))
     if not context.layers and any(name.endswith("_packed_params") for name in model.state_dict()):
         raise InputError("Quantised layers cannot be hardened. Choose the floating-point ones with `layers`.")
-    chosen = context.parameters(model).items()
-    if broken := [name for name, value in chosen if not value.detach().isfinite().all()]:
+    chosen = {name: value.detach() for name, value in context.parameters(model).items() if value.numel()}
+    if broken := [name for name, value in chosen.items() if not math.isfinite(peak(value))]:
         raise InputError(
             f"Hardening starts from healthy weights, but there is NaN or infinity in {listing(broken)}."
         )
