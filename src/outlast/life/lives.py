@@ -137,11 +137,13 @@ class Lives:
 
     def ratio_to(self, other: Lives) -> Estimate:
         """This strategy's life over another's."""
-        return (
-            Estimate(1, 1, 1)
-            if other is self
-            else ratio_of_medians(*self._by_floor[1:], *other._by_floor[1:])
-        )
+        if other not in self._ratios:
+            self._ratios[other] = ratio_of_medians(*self._by_floor[1:], *other._by_floor[1:])
+        return self._ratios[other]
+
+    @cached_property
+    def _ratios(self) -> dict[Lives, Estimate]:
+        return {self: Estimate(1, 1, 1)}
 
     @cached_property
     def _by_floor(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
