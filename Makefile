@@ -1,6 +1,6 @@
-# Outside the checkout, a version manager does not insist on .python-version, which may not be installed.
-WHICH := python3 -c 'import sys; print(sys.executable)'
-PYTHON ?= $(shell $(WHICH) 2>/dev/null || (cd / && $(WHICH)))
+# Where .python-version is not installed, a version manager fails or gives an old Python, but not outside the checkout.
+WHICH := python3 -c 'import sys; assert sys.version_info >= (3, 14); print(sys.executable)' 2>/dev/null
+PYTHON ?= $(shell $(WHICH) || (cd / && $(WHICH)) || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check

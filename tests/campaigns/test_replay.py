@@ -295,7 +295,7 @@ def test_an_empty_schedule_has_no_outcomes():
         (4, listed("0.weight", [0], bit=0), {"prediction": "logit", "tolerance": 1}, "not both"),
         (4, listed("0.weight", [0], bit=0), {"prediction": lambda a, b: a != b}, "one bool"),
         (4, listed("0.weight", [0], bit=0), {"labels": torch.full((20,), 4)}, "4 classes"),
-        (4, listed("0.weight", [0], bit=0), {"labels": torch.rand(20)}, "tolerance"),
+        (4, listed("0.weight", [0], bit=0), {"labels": torch.rand(20)}, "For real values pass"),
     ],
 )
 def test_bad_input_is_named(outputs, faults, options, message):

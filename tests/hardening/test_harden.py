@@ -343,4 +343,4 @@ def test_a_model_too_large_to_copy_is_refused(call, monkeypatch):
     monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda *_: 30 * 10**6)
     data = torch.randn(40, 3000), torch.arange(40)
     with pytest.raises(InputError, match="copies of the"):
-        call(nn.Linear(3000, 2000), data, DEAD)
+        call(nn.Linear(3000, 2000), data, Wear("dead", when=Exactly(9)))
