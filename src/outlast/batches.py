@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 type Batch = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+type Indices = NDArray[np.int64]
 
 
 def tensors(batch: Batch) -> list[Tensor]:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from outlast import batches
-from outlast.batches import slices
+from outlast.batches import Indices, slices
 from outlast.campaigns.outcomes import OUTCOME, RAN_PLAINLY, Records
 from outlast.campaigns.runner import PairsTask, Runner, RunnerPlan
-from outlast.campaigns.workload import Indices, Workload, weight_bytes
+from outlast.campaigns.workload import Workload, weight_bytes
 from outlast.errors import require_positive
 from outlast.faults.schedule import Schedule
 from outlast.jobs.jobs import Jobs, Pool

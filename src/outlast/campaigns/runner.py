@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from outlast import batches
+from outlast.batches import Indices
 from outlast.campaigns.graph.capture import Uncapturable
 from outlast.campaigns.graph.route import GraphRoute, rows_that_fit
 from outlast.campaigns.graph.trace import OperatorError
 from outlast.campaigns.outcomes import RAISED, WITHOUT_EFFECT, Outcomes
 from outlast.campaigns.pairs import FaultBatch, WeightPatches
 from outlast.campaigns.plain import PlainRoute
-from outlast.campaigns.workload import Indices, Workload, require_timeless
+from outlast.campaigns.workload import Workload, require_timeless
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.records import Target
 from outlast.faults.schedule import Schedule

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outlast import batches
-from outlast.batches import Batch
+from outlast.batches import Batch, Indices
 from outlast.campaigns.outcomes import CHANGED, NON_FINITE, Judged
 from outlast.errors import InputError
 from outlast.evaluation.model_copy import ModelCopy, checked_task
@@ -24,8 +22,6 @@ from outlast.tasks.choice import Request
 from outlast.tasks.comparison import Comparison
 from outlast.tasks.probe import on_few_rows
 from outlast.tasks.task import Task
-
-type Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

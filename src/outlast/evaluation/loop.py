@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.batches import Batch
+from outlast.batches import Batch, Indices
 from outlast.evaluation.scorer import Measurement, Predict, Scorer
-from outlast.evaluation.sequential import Indices, PredictRuns, SequentialScores
+from outlast.evaluation.sequential import PredictRuns, SequentialScores
 from outlast.stats.rates import Floats
 
 _FOLLOWED_DROPS = 3  # A run is followed until it has lost this many times what ends its life.

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from outlast import batches
-from outlast.batches import Batch
+from outlast.batches import Batch, Indices
 from outlast.errors import InputError, is_out_of_memory
 from outlast.heads import finite_rows
 from outlast.memory_limits import require_memory
@@ -109,7 +108,7 @@ class Scorer:
             return self._by_metric(outputs)
         return self.measurement(np.hstack([self._errors(predict, rows) for rows in parts])[0])
 
-    def errors(self, predict: Predict, rows: NDArray[np.int64], runs: int) -> Floats:
+    def errors(self, predict: Predict, rows: Indices, runs: int) -> Floats:
         """What some rows get wrong, as `[runs, rows]`. `predict` gives outputs run after run."""
         parts = batches.slices(len(rows), max(self._batch_size // runs, min(self._batch_size, 256)))
         return np.hstack([self._errors(predict, torch.from_numpy(rows[part]), runs) for part in parts])

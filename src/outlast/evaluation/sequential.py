@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast.batches import Batch
+from outlast.batches import Batch, Indices
 from outlast.evaluation.scorer import Measurement, Scorer
 from outlast.stats.rates import Floats
 
-type Indices = NDArray[np.intp]
 type PredictRuns = Callable[[Indices, Batch], Any]  # Some runs' outputs for the same inputs, run after run.
 
 _FIRST_LOOK, _GROWTH = 128, 2

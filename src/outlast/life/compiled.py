@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outlast.evaluation.sequential import Indices
+from outlast.batches import Indices
 from outlast.faults.schedule import Schedule
 from outlast.healing.consensus import Consensus
 from outlast.kernel.networks import Networks
@@ -48,8 +48,8 @@ class KernelServing:
             raise UnsuitableError("The kernel feeds back the outputs themselves, with no softmax.")
         self._networks.wear(list(map(_joined, runs.schedules)))
         targets = None
-        if strategy.teacher and service.labels is not None and service.scorer.task.reads_labels:
-            ideal = task.activations(sample, task.targets(stream, sample, service.labels))
+        if runs.labels is not None:
+            ideal = task.activations(sample, task.targets(stream, sample, runs.labels))
             targets = ideal.flatten(1).numpy()
         self._patterns = Patterns(stream.numpy(), targets, runs.rows(0, len(stream)).T)
         self._learning = Learning(rule.learning_rate, rule.momentum, feedback="judge")

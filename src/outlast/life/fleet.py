@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from outlast import batches
-from outlast.batches import Batch
+from outlast.batches import Batch, Indices
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import Judge, Mean, Median, as_judge
 from outlast.copying import copied
-from outlast.evaluation.sequential import Indices
 from outlast.faults.records import Hits, Target, merged
 from outlast.faults.targets import locate
 from outlast.files.scaling import Scale, Unscale

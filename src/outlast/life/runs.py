@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast import batches
+from outlast.batches import Batch
 from outlast.life.design import Design
 from outlast.life.service import Service
 
@@ -29,6 +30,12 @@ class Runs:
 
     def __len__(self) -> int:
         return len(self.schedules)
+
+    @property
+    def labels(self) -> Batch | None:
+        """The stream's labels, for a teacher, unless they are for the user's metric alone."""
+        is_taught = self.design.strategy.teacher and self.service.scorer.task.reads_labels
+        return self.service.labels if is_taught else None
 
     def rows(self, start: int, stop: int) -> NDArray[np.int64]:
         """The rows served from time `start` to `stop`, as [times, runs]. Each run goes round the stream."""

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from outlast import batches
-from outlast.batches import Batch
+from outlast.batches import Batch, Indices
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import Judge
-from outlast.evaluation.sequential import Indices
 from outlast.faults.damage import Damage, settle
 from outlast.faults.records import Target
 from outlast.faults.targets import locate
@@ -34,7 +33,7 @@ class Serving:
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
         design, service = runs.design, runs.service
         self.runs, self._runs, self._task = len(runs), runs, service.scorer.task
-        self._labels = service.labels if design.strategy.teacher and self._task.reads_labels else None
+        self._labels = runs.labels
         self.cluster, targets = self.build(runs)
         self._repair = design.repair(self.cluster, service)
         self._damaged = cleanup.enter_context(Damage(self.cluster, targets))

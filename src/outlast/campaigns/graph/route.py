@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from outlast import batches
+from outlast.batches import Indices
 from outlast.campaigns.graph.capture import Uncapturable, capture
 from outlast.campaigns.graph.golden_run import GoldenRun
 from outlast.campaigns.graph.injection import OutputInjector, WeightInjector
@@ -18,7 +19,7 @@ from outlast.campaigns.graph.propagation import Propagator
 from outlast.campaigns.graph.trace import OperatorError, Value
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch
-from outlast.campaigns.workload import Indices, Workload
+from outlast.campaigns.workload import Workload
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.tensors import alike, memory_of
 from outlast.faults.records import Target
