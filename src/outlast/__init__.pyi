@@ -6,6 +6,7 @@ from .cluster.judges import Judge as Judge
 from .errors import InputError as InputError
 from .evaluation.evaluate import evaluate as evaluate
 from .faults.damage import damage as damage
+from .faults.formats import NumberFormat as NumberFormat
 from .faults.kinds import BitFlip as BitFlip
 from .faults.kinds import Dead as Dead
 from .faults.kinds import Drift as Drift
@@ -17,6 +18,9 @@ from .faults.kinds import Stuck as Stuck
 from .faults.kinds import StuckBit as StuckBit
 from .faults.kinds import Weakened as Weakened
 from .faults.schedule import Schedule as Schedule
+from .faults.sites import Site as Site
+from .faults.sites import inventory as inventory
+from .faults.sites import register_sites as register_sites
 from .faults.timing import FIT as FIT
 from .faults.timing import Exactly as Exactly
 from .faults.timing import Poisson as Poisson

@@ -1,6 +1,7 @@
 """The one error that users are meant to read."""
 
 import math
+import re
 from collections.abc import Iterable
 from numbers import Integral
 
@@ -48,3 +49,8 @@ def listing(names: Iterable[object], most: int = 20) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the machine failed, and not the model. On the CPU, PyTorch raises a plain RuntimeError."""
     return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def is_bad_index(error: BaseException) -> bool:
+    """Whether one of PyTorch's operators met an index that lies outside its tensor."""
+    return re.search(r"index out of range in self|is out of bounds for dimension", str(error)) is not None

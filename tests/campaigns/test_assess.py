@@ -15,7 +15,7 @@ from outlast.modules import seeded
 
 @pytest.fixture(scope="module")
 def case():
-    """A model, inputs, labels, and what the plain loop finds for each of its 1,088 bit flips."""
+    """A model, inputs, labels, and what the plain loop finds for each of its 1,312 bit flips."""
     with seeded(0):
         model = nn.Sequential(
             nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 4, bias=False)
@@ -40,9 +40,12 @@ def test_an_exhaustive_count_equals_the_loop(case):
         rate = getattr(result, name)
         assert rate.low == rate.value == rate.high == pytest.approx(truth[name].mean(), abs=1e-12)
     assert result.masked.value == pytest.approx(1 - truth["sdc"].mean())
-    np.testing.assert_allclose(result.by_layer["sdc"], truth.groupby("tensor")["sdc"].mean())
+    np.testing.assert_allclose(
+        result.by_layer["sdc"], truth.groupby("tensor")["sdc"].mean()[result.by_layer.index]
+    )
     np.testing.assert_allclose(result.by_bit["sdc"], truth.groupby("bit")["sdc"].mean())
-    np.testing.assert_allclose(result.by_layer_and_bit["sdc"], truth.groupby(["tensor", "bit"])["sdc"].mean())
+    by_both = truth.groupby(["tensor", "bit"])["sdc"].mean()
+    np.testing.assert_allclose(result.by_layer_and_bit["sdc"], by_both[result.by_layer_and_bit.index])
     np.testing.assert_allclose(
         outlast.replay(model, x, result.worst).changed.mean(1), truth["sdc"].nlargest(20)
     )

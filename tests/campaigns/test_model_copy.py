@@ -57,7 +57,9 @@ def test_only_a_weight_that_is_written_to_is_copied():
     clone = ModelCopy(model, torch.randn(3, 6))
     clone.own("0.weight")
     shared = [
-        name for name, own in model.named_parameters() if clone.state[name].data_ptr() == own.data_ptr()
+        name
+        for name, own in model.named_parameters()
+        if clone.sites[name].tensor.data_ptr() == own.data_ptr()
     ]
     assert shared == ["0.bias", "2.weight", "2.bias"]
 

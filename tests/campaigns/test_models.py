@@ -234,4 +234,4 @@ def test_a_hardened_model(methods):
 def test_a_bit_that_a_codes_short_words_lack_is_struck_only_in_the_weights():
     x, wear = torch.randn(60, 8), outlast.Wear("bitflip", when=outlast.Exactly(1))
     model = outlast.harden(mlp(), (x, torch.arange(60) % 4), wear, "secded", runs=2, jobs=SERIAL).model
-    assert outlast.assess(model, x, outlast.BitFlip([30]), budget=50).by_bit["faults"].tolist() == [448]
+    assert outlast.assess(model, x, outlast.BitFlip([30]), budget=50).by_bit["faults"].tolist() == [480]

@@ -36,7 +36,7 @@ def test_a_segmenter_loses_the_share_of_pixels_that_it_gets_wrong():
     labels = model(x).argmax(1)
     labels[:, 3, 3] = (labels[:, 3, 3] + 1) % 3  # No image is wholly right.
     accuracies = with_each_sign_flipped(model, "weight", lambda m: (m(x).argmax(1) == labels).float().mean())
-    result = outlast.assess(model, x, SIGN, labels=labels, exhaustive=True, jobs=SERIAL)
+    result = outlast.assess(model, x, SIGN, on="links", labels=labels, exhaustive=True, jobs=SERIAL)
     assert result.accuracy_lost.value == pytest.approx(35 / 36 - accuracies.mean().item(), abs=1e-6)
     assert result.accuracy_lost.value > 0.05
 
@@ -47,7 +47,7 @@ def test_an_autoencoders_time_axis_is_not_taken_for_classes():
         outlast.assess(model, x)
     moved = with_each_sign_flipped(model, "0.weight", lambda m: (m(x) - model(x)).abs().amax((1, 2)) > 0.3)
     task = outlast.Regression(tolerance=0.3)
-    result = outlast.assess(model, x, SIGN, match="0.*", task=task, exhaustive=True, jobs=SERIAL)
+    result = outlast.assess(model, x, SIGN, on="links", match="0.*", task=task, exhaustive=True, jobs=SERIAL)
     assert 0 < result.sdc.value == pytest.approx(moved.float().mean().item())
 
 
@@ -110,7 +110,7 @@ def test_a_graph_is_assessed_as_one_row():
 
     x = features[None], adjacency[None]
     changed = with_each_sign_flipped(model, "weight", lambda m: m(*x).argmax(-1) != model(*x).argmax(-1))
-    result = outlast.assess(model, x, SIGN, task="classification", exhaustive=True, jobs=SERIAL)
+    result = outlast.assess(model, x, SIGN, on="links", task="classification", exhaustive=True, jobs=SERIAL)
     assert result.sdc.value == pytest.approx(changed.any(-1).float().mean().item())
 
 

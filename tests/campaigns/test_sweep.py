@@ -57,7 +57,7 @@ def test_one_output_is_scored_as_its_labels_suggest(labels, name):
 def test_a_bit_error_rate_counts_every_bit_and_runs_that_agree_still_leave_doubt(tmp_path):
     model, x, _ = lookup()
     result = outlast.sweep(model, x, runs=8, jobs=SERIAL)
-    assert result.settings["components"] == 420 * 32
+    assert result.settings["components"] == 441 * 32
     first, last = result.summary().iloc[0], result.summary().iloc[-1]
     assert first["low"] < 0.7 < first["mean"]
     assert last["mean"] < 0.7

@@ -31,13 +31,15 @@ def test_half_the_links_means_exactly_half():
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 32), (torch.float16, 16), (torch.bfloat16, 16)])
 def test_a_bit_error_rate_takes_its_width_from_the_type(dtype, width):
-    frame = Wear(BitFlip(), when=Exactly(fraction=0.1)).sample(nn.Linear(50, 20).to(dtype)).to_frame()
+    frame = (
+        Wear(BitFlip(), "links", when=Exactly(fraction=0.1)).sample(nn.Linear(50, 20).to(dtype)).to_frame()
+    )
     assert len(frame.drop_duplicates(["index", "bit"])) == 100 * width
     assert set(frame.bit) == set(range(width))
 
 
 def test_chosen_bits_are_the_only_components():
-    frame = Wear(BitFlip([30, 31]), when=Exactly(fraction=1)).sample(nn.Linear(2, 2)).to_frame()
+    frame = Wear(BitFlip([30, 31]), "links", when=Exactly(fraction=1)).sample(nn.Linear(2, 2)).to_frame()
     assert sorted(zip(frame["index"], frame.bit, strict=True)) == [(i, b) for i in range(4) for b in (30, 31)]
 
 
@@ -164,7 +166,7 @@ def test_a_larger_model_suffers_the_same_rate_per_component():
         (lambda: Wear("dead", when=0.5), "`when` must be"),
         (lambda: Wear("dead"), "no `when`"),
         (lambda: Wear("broken"), "Choose from: dead, stuck"),
-        (lambda: Wear("dead", on="synapses"), "Choose from: links"),
+        (lambda: Wear("dead", on="synapses"), "Choose from: memory, links"),
         (lambda: Wear(BitFlip([32]), when=Exactly(1)), "no bit 32"),
         (lambda: Wear(outlast.Weakened(1.5)), "between 0 and 1"),
         (
@@ -220,7 +222,7 @@ def test_noise_is_normal_with_the_deviation_asked_for():
 
 @pytest.mark.parametrize(("fault", "width"), [("dead", 1), ("bitflip", 32)])
 def test_stages_hold_exact_counts_and_any_component_is_as_likely_in_each(fault, width):
-    model, wear = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4)), Wear(fault)
+    model, wear = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4)), Wear(fault, "links")
     counts, seen = [0, 2 * width, 2 * width, 9 * width], np.zeros((4, 18), int)
     for seed in range(300):
         failures = wear.draw_in_stages(wear.groups(model), counts, seed).failures

@@ -13,6 +13,7 @@ from outlast.campaigns.population import Population
 from outlast.campaigns.sampler import Sampler
 from outlast.campaigns.workload import Workload, campaign_arguments
 from outlast.errors import InputError, require_count
+from outlast.faults.components import left_out
 from outlast.faults.kinds import Fault
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Jobs
@@ -25,7 +26,7 @@ def assess(
     x: Any,
     fault: Fault | str = "bitflip",
     *,
-    on: str | Sequence[str] = "links",
+    on: str | Sequence[str] | None = None,
     match: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     relative_margin: float | None = None,
@@ -49,7 +50,7 @@ def assess(
         model: It stays as it is, and is run in evaluation mode.
         x: A tensor, a tuple or dict of tensors, or a DataLoader.
         fault: What fails, one at a time.
-        on: What it strikes: "weights" or "links", "biases", "gains", "parameters", "nodes" or "activations".
+        on: What it strikes, as in a `Wear`: by default all memory for a bit fault, and otherwise links.
         match: Patterns for the names that can be struck; by default all.
         exclude: Patterns for those that cannot.
         relative_margin: Stop when the interval is within this share of the rate. With no other goal, 0.1.
@@ -83,7 +84,7 @@ def assess(
     if any_input and budget is not None and budget < len(workload):
         raise InputError(f"With any_input each fault takes {len(workload):,} pairs: more than the budget.")
 
-    parts = (on,) if isinstance(on, str) else tuple(on)
+    parts = Wear(fault).on if on is None else (on,) if isinstance(on, str) else tuple(on)
     is_transient = parts == ("activations",)
     wear = Wear(fault, "nodes" if is_transient else parts, match=match, exclude=exclude)
     if is_transient:
@@ -101,6 +102,7 @@ def assess(
     settings = {
         "fault": repr(wear.fault),
         "on": parts,
+        "left_out": left_out(model, groups),
         "match": wear.match,
         "exclude": wear.exclude,
         **({"exhaustive": True} if exhaustive else vars(goal)),

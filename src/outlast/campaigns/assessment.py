@@ -84,7 +84,7 @@ class Assessment(Result):
         if not self.margin_met and (self.settings["margin"] or self.settings["relative_margin"]):
             cause = "the budget ran out" if self.settings["budget"] else f"the rate is under {NEGLIGIBLE:.2%}"
             text += f" Sampling stopped short of the margin because {cause}; a larger budget would go on."
-        return text
+        return f"{text} {self.settings['left_out']}".rstrip()
 
     def summary(self) -> pd.DataFrame:
         rates = {name: asdict(rate) for name, rate in self._rates().items()}

@@ -51,8 +51,9 @@ class Sweep(Result):
         where = reach.get(limit.value, f"up to a {rate} of {limit.value:.3g}")
         return (
             f"The healthy model's {score} is {self.healthy:#.3g}. The median device keeps at least "
-            f"{floor:#.3g} {where} (95% interval of the limit: {limit.low:.3g} to {limit.high:.3g})."
-        )
+            f"{floor:#.3g} {where} (95% interval of the limit: {limit.low:.3g} to {limit.high:.3g}). "
+            f"{self.settings['left_out']}"
+        ).rstrip()
 
     def summary(self) -> pd.DataFrame:
         means = [asdict(bounded_mean(column, *self._bounds)) for column in self.scores.T]

@@ -13,7 +13,7 @@ from outlast.batches import slices
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Target
-from outlast.faults.words import as_words, corrupt, storage
+from outlast.faults.words import as_words, corrupt
 
 
 @dataclass(frozen=True)
@@ -52,28 +52,31 @@ class WeightPatches:
     """What each of a target's faults, alone, makes of a weight: element `index` becomes `values`."""
 
     def __init__(self, model_copy: ModelCopy, target: Target) -> None:
-        self.name, self._model_copy = target.name, model_copy
+        self.name, self._model_copy, self._site = target.name, model_copy, model_copy.sites[target.name]
         self.index = torch.tensor(target.hits["index"], device=self.stored.device)
-        self._healthy = self.stored.take(self.index)
-        self.values = corrupt(self._healthy, target.hits)
-        self.has_effect = as_words(self.values) != as_words(self._healthy)
+        self._healthy = as_words(self.stored).take(self.index)
+        self.values = corrupt(self._healthy.view(self.stored.dtype), target.hits)
+        self.has_effect = as_words(self.values) != self._healthy
 
     @property
     def stored(self) -> Tensor:
         """The weight's numbers, to be read."""
-        stored = storage(self._model_copy.state[self.name])
-        assert stored is not None
-        return stored
+        return self._site.tensor.data
 
     @contextmanager
     def in_force(self, fault: int) -> Iterator[None]:
         """One fault is in the weight for the length of a `with` block."""
         cell = self._writable[np.unravel_index(int(self.index[fault]), self._writable.shape)]
-        cell.copy_(self.values[fault])
         try:
+            self._write(cell, as_words(self.values)[fault])
             yield
         finally:
-            cell.copy_(self._healthy[fault])
+            self._write(cell, self._healthy[fault])
+
+    def _write(self, cell: Tensor, word: Tensor) -> None:
+        as_words(cell).copy_(word)
+        if self._site.write_back:
+            self._site.write_back()
 
     @cached_property
     def _writable(self) -> Tensor:

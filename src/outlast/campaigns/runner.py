@@ -77,7 +77,7 @@ class Runner:
     @without_tf32()
     def run(self, task: PairsTask) -> Arrays:
         """The `outcomes` of a task's pairs, as [faults, rows of each]."""
-        targets = locate(self._model_copy.model, task.schedule, self._model_copy.state)
+        targets = locate(self._model_copy.model, task.schedule, self._model_copy.sites)
         require_timeless(targets)
         if self._keeps_all:
             block, places = np.arange(len(self._workload)), task.rows

@@ -42,7 +42,7 @@ def sweep(
     *,
     rates: Sequence[float] | None = None,
     runs: int = 32,
-    on: str | Sequence[str] = "links",
+    on: str | Sequence[str] | None = None,
     match: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     labels: Any = None,
@@ -64,7 +64,7 @@ def sweep(
         fault: What fails.
         rates: By default from about one fault to just past where a trial device has failed.
         runs: Devices to simulate.
-        on: What it strikes: "weights" or "links", "biases", "gains", "parameters" or "nodes".
+        on: What it strikes, as in a `Wear`: by default all memory for a bit fault, and otherwise links.
         match: Patterns for the names that can be struck; by default all.
         exclude: Patterns for those that cannot.
         labels: The targets of the inputs, which a DataLoader may bring.
@@ -114,6 +114,7 @@ def sweep(
     settings = {
         "fault": repr(wear.fault),
         **{name: getattr(wear, name) for name in ("on", "match", "exclude")},
+        "left_out": wear.left_out(model),
         "rate": "bit error rate" if by_bit else "failed fraction",
         "components": components,
         "inputs": scorer.rows,
@@ -177,12 +178,12 @@ class _Simulator:
     @evaluating()
     def run(self, run: _DeviceRun) -> Arrays:
         """One device's score at each rate."""
-        model, state = self._model_copy.model, self._model_copy.state
+        model, sites = self._model_copy.model, self._model_copy.sites
         rng = np.random.default_rng([run.seed, run.number])
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
         counts = np.floor(run.expected + rng.random()).astype(int).tolist()
-        targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), state)
+        targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), sites)
         require_timeless(targets)
-        with Damage(model, targets, state) as damaged:
+        with Damage(model, targets, sites) as damaged:
             hardware = Damaged(damaged.advance, partial(predicted, self._model_copy, self._scorer.task))
             return {"scores": follow(self._scorer, hardware, range(len(counts)), deviations=False).scores[0]}

@@ -16,6 +16,7 @@ from outlast.evaluation.model_copy import ModelCopy, checked_task
 from outlast.evaluation.scorer import Scorer, require_shaped_like
 from outlast.examples import as_data, named_task
 from outlast.faults.records import Target
+from outlast.faults.sites import sites_of, stored
 from outlast.heads import finite_rows
 from outlast.modules import evaluating, seeded
 from outlast.tasks.choice import Request
@@ -124,8 +125,8 @@ def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    """The size of a model's parameters."""
-    return sum(weight.nbytes for weight in model.parameters())
+    """The memory that a model's tensors take."""
+    return sum(site.tensor.nbytes for site in stored(sites_of(model)) if site.format)
 
 
 def require_timeless(targets: Sequence[Target]) -> None:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from outlast.faults.kinds import Fault
 
 _OUTCOME, _STOP = "What counts as a change", "When to stop"
-_ON = "activations; or links (or weights), biases, gains, parameters or nodes, with commas."
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def assess(
     source: Source,
     running: Running,
     campaign: CampaignOptions,
-    on: Annotated[str, option(FAILURES, "PARTS", _ON)] = "links",
+    on: options.On = None,
     relative_margin: Annotated[
         float | None, option(_STOP, "SHARE", "At an interval within this share of the rate. By default 0.1.")
     ] = None,
@@ -99,7 +98,7 @@ def assess(
     run, shared = campaign.prepared(source, running)
     result = outlast.assess(
         **shared,
-        on=split_list(on),
+        on=on and split_list(on),
         relative_margin=relative_margin,
         margin=margin,
         budget=budget,
@@ -115,7 +114,7 @@ def sweep(
     source: Source,
     running: Running,
     campaign: CampaignOptions,
-    on: options.On = "links",
+    on: options.On = None,
     rates: Annotated[
         str | None, option(FAILURES, "SHARES", "Bit error rates or failed fractions, such as 1e-6,1e-5.")
     ] = None,
@@ -127,7 +126,7 @@ def sweep(
 
     grid = None if rates is None else _rates(rates)
     run, shared = campaign.prepared(source, running)
-    run.present(outlast.sweep(**shared, on=split_list(on), rates=grid, runs=runs, drop=drop))
+    run.present(outlast.sweep(**shared, on=on and split_list(on), rates=grid, runs=runs, drop=drop))
 
 
 def _bits(text: str) -> list[int]:

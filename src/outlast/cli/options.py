@@ -113,12 +113,13 @@ class Source:
         return dataset.to(device), None if model is None else model.to(device)
 
 
+_PARTS = (
+    "memory, links (or weights), biases, gains, parameters, buffers, scales, nodes or activations, with "
+    "commas between. By default memory for a bit fault, and otherwise links."
+)
 # Typer does not look through a `type` statement.
 Fault = Annotated[str, option(FAILURES, "NAME", _FAULT)]
-On = Annotated[
-    str,
-    option(FAILURES, "PARTS", "links (or weights), biases, gains, parameters or nodes, with commas between."),
-]
+On = Annotated[str | None, option(FAILURES, "PARTS", _PARTS)]
 Match = Annotated[
     list[str] | None, option(FAILURES, "PATTERN", "Strike only tensors so named. May be repeated.")
 ]
@@ -130,7 +131,7 @@ class Failures:
     """What fails, where, and how often."""
 
     fault: Fault = "dead"
-    on: On = "links"
+    on: On = None
     match: Match = None
     exclude: Exclude = None
     fraction: Annotated[
@@ -162,7 +163,8 @@ class Failures:
             when = Poisson(self.rate, per_component=True)
         elif self.fit is not None and self.hours is not None:
             when = FIT(self.fit, self.hours)
-        return Wear(self.fault, split_list(self.on), when, match=self.match or (), exclude=self.exclude or ())
+        on = self.on and split_list(self.on)
+        return Wear(self.fault, on, when, match=self.match or (), exclude=self.exclude or ())
 
 
 @dataclass(frozen=True)

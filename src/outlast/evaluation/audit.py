@@ -8,7 +8,16 @@ from outlast.evaluation.tensors import memory_of, tensors_in
 
 
 class Watcher(TorchDispatchMode):
-    """Sees each operator that runs."""
+    """Sees each operator that runs on plain tensors. A wrapper, such as torchao's, first unwraps itself."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
+        return self.see(op, args, kwargs or {})
+
+    def see(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator."""
+        raise NotImplementedError
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -25,8 +34,7 @@ class Audit(Watcher):
         self.wrote = False
         self._protected = protected
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def see(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         used = tensors_in([args, list(kwargs.values())])
         self.objects.update(map(id, used))
         self.memories.update(map(memory_of, used))

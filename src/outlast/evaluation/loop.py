@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.batches import Batch, Indices
+from outlast.errors import is_bad_index
 from outlast.evaluation.scorer import Measurement, Predict, Scorer
 from outlast.evaluation.sequential import PredictRuns, SequentialScores
 from outlast.stats.rates import Floats
@@ -69,8 +70,13 @@ def follow(
     scores, now = np.full((count, len(times)), np.nan), np.full(count, scorer.initial.score)
     followed, has_ended, kept = np.arange(count), np.zeros(count, bool), [np.empty(0)] * count
     for step, time in enumerate(times):
-        if hardware.advance(time):
-            now[followed] = meter.measure(hardware.predict, followed, has_ended[followed])
+        try:
+            if hardware.advance(time):
+                now[followed] = meter.measure(hardware.predict, followed, has_ended[followed])
+        except (IndexError, RuntimeError) as error:
+            if not is_bad_index(error):
+                raise
+            now[followed] = scorer.worst  # A fault in a stored index, which leaves no answer at all.
         scores[followed, step] = now[followed]
         for run in np.flatnonzero(~has_ended & ((now < floor - 1e-9) | (step == len(times) - 1))).tolist():
             has_ended[run], kept[run] = True, meter.latest(run).deviations() if deviations else kept[run]

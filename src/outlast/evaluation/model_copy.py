@@ -15,6 +15,7 @@ from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.evaluation.audit import Audit
 from outlast.evaluation.tensors import alike, memory_of, moved_to
+from outlast.faults.sites import sites_of
 from outlast.heads import heads_of
 from outlast.modules import evaluating, forward, is_stock, reseed, seeded, set_mode
 from outlast.tasks.choice import Request
@@ -43,7 +44,7 @@ class ModelCopy:
     """A copy of a model in evaluation mode, which borrows the original's tensors until one must be written.
 
     Each call starts from the state that the model was given in, or it could carry one fault over to the next.
-    `memories` says where each tensor of the `state` lay when the copy was made.
+    `memories` says where each of its `sites` lay when the copy was made.
     """
 
     def __init__(self, model: nn.Module, inputs: Batch, run: Callable[[Any, Batch], Any] = forward) -> None:
@@ -57,8 +58,8 @@ class ModelCopy:
         if self._merges:
             self._own_all()
         set_mode(self.model, training=False)
-        self.state: dict[str, Any] = self.model.state_dict(keep_vars=True)
-        self.memories = {name: memory_of(t) for name, t in self.state.items() if isinstance(t, Tensor)}
+        self.sites = sites_of(self.model)
+        self.memories = {name: memory_of(site.tensor) for name, site in self.sites.items()}
         # Stock layers keep no state in evaluation mode.
         self._is_stock = all(map(is_stock, self.model.modules()))
         self._namespaces = [] if self._is_stock else _saved_namespaces(self.model)

@@ -33,13 +33,18 @@ def moved_to(memory: torch.UntypedStorage, view: Tensor) -> Tensor:
     return view.new_empty(0).set_(memory, view.storage_offset(), view.shape, view.stride())
 
 
+def is_same(ours: Tensor, theirs: Tensor) -> bool:
+    """`torch.equal`, which float8 lacks."""
+    return torch.equal(*(each.view(torch.uint8) if each.itemsize == 1 else each for each in (ours, theirs)))
+
+
 def alike(ours: Tensor, theirs: Tensor) -> bool:
     """Whether two tensors differ by no more than sums taken in another order do."""
     if ours.shape != theirs.shape:
         return False
-    if torch.equal(ours, theirs):
+    if is_same(ours, theirs):
         return True
-    if not (ours.is_floating_point() or ours.is_complex()):
+    if ours.itemsize == 1 or not (ours.is_floating_point() or ours.is_complex()):
         return False
     ours, theirs = ours.nan_to_num(0, 0, 0), theirs.nan_to_num(0, 0, 0)
     tolerance = max(1e-4, 8 * torch.finfo(ours.dtype).eps) * float(ours.abs().max())

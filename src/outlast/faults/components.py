@@ -1,27 +1,34 @@
-"""Where failures can strike: a model's links, biases, gains and nodes."""
+"""Choosing where failures strike: among what a model stores, or among its nodes."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing, require_choice
-from outlast.faults.words import storage, width
+from outlast.faults.sites import CHECK_BITS, Sites, require_reach, sites_of, stored
+from outlast.faults.words import width
 
+# The kinds of site in each part of a model.
 PARTS = {
-    "links": ("links",),
-    "weights": ("links",),
-    "biases": ("biases",),
-    "gains": ("gains",),
-    "parameters": ("links", "biases", "gains"),
-    "nodes": ("nodes",),
+    "memory": ("weight", "bias", "gain", "buffer", "scale", "zero_point", "check"),
+    "links": ("weight",),
+    "weights": ("weight",),
+    "biases": ("bias",),
+    "gains": ("gain",),
+    "parameters": ("weight", "bias", "gain"),
+    "buffers": ("buffer",),
+    "scales": ("scale", "zero_point"),
+    "nodes": ("node",),
 }
-CHECK_BITS = "_ecc"
+_PLURALS = {kinds[0]: part for part, kinds in reversed(PARTS.items()) if len(kinds) == 1}
+_PLURALS |= {"scale": "scales", "zero_point": "zero points", "check": "check bits"}
 
+# What pruning, weight norm and other parametrisations make a layer's weight from.
+_MAKINGS = re.compile(r"(?<![^.])(parametrizations\.weight\.original\d*|weight_(orig|[gv]))$")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _UNIT_BY_UNIT = tuple(f"torch.nn.modules.{name}" for name in ("activation", "batchnorm", "dropout"))
 _MIX_UNITS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
@@ -53,29 +60,38 @@ def select(
     """The groups of the chosen parts whose names fit `match` and not `exclude`, in the model's own order."""
     for part in on:
         require_choice("kind of component", part, PARTS)
-    parts = {kind for part in on for kind in PARTS[part]}
-    candidates = list(_groups(model, parts))
-    known = [name for _, names, _ in candidates for name in names]
+    sites = sites_of(model)
+    candidates = list(_groups(model, sites, {kind for part in on for kind in PARTS[part]}))
+    known = [name for names, _ in candidates for name in names]
     what = " or ".join(on)
     if not known:
-        offered = sorted({part for part, _, _ in _groups(model, set(PARTS))})
+        offered = sorted({_PLURALS[site.kind] for site in sites.values()})
         raise InputError(f"The model has no {what}. It has: {listing(offered) or 'no parameters'}.")
     for pattern in (*match, *exclude):
         if not fits(known, [pattern]):
             raise InputError(f"The pattern {pattern!r} fits no {what}. These could match: {listing(known)}.")
     chosen = [
         (names[0], group)
-        for _, names, group in candidates
+        for names, group in candidates
         if (not match or fits(names, match)) and not (exclude and fits(names, exclude))
     ]
     if not chosen:
         raise InputError(f"The patterns exclude all {what}: {listing(known)}.")
-    if unreachable := [name for name, group in chosen if group is None]:
-        raise InputError(
-            f"Cannot reach the {what} of {listing(unreachable)}: they are packed, not initialised, or "
-            "inside a fused layer. Leave them out with `exclude`."
-        )
+    require_reach([name for name, group in chosen if group is None], what)
     return [group for _, group in chosen if group is not None]
+
+
+def left_out(model: nn.Module, groups: Sequence[Group]) -> str:
+    """A sentence on the memory that faults in these groups spare, if they strike some and not all of it."""
+    struck, sites = {group.name for group in groups if group.site == "weight"}, stored(sites_of(model))
+    spared = [site for site in sites if site.name not in struck and (site.size or site.format is None)]
+    if not (struck and spared):
+        return ""
+    partly = {site.kind for site in sites if site.name in struck}
+    kinds = dict.fromkeys("some " * (site.kind in partly) + _PLURALS[site.kind] for site in spared)
+    share = sum(site.bits for site in spared) / sum(site.bits for site in sites)
+    size = f" ({share:.2%} of the stored bits)" if all(site.format for site in spared) else ""
+    return f"Left out, and so assumed never to fail: {listing(kinds)}{size}."
 
 
 def nodes_of(model: nn.Module, weight_name: str) -> Nodes | None:
@@ -83,7 +99,7 @@ def nodes_of(model: nn.Module, weight_name: str) -> Nodes | None:
     layer_name, _, attribute = weight_name.rpartition(".")
     layer = model.get_submodule(layer_name)
     parent = model.get_submodule(layer_name.rpartition(".")[0])
-    bias = getattr(layer, "bias", None)
+    weight, bias = (getattr(layer, name, None) for name in ("weight", "bias"))
     if attribute != "weight":
         return None
     if isinstance(parent, nn.MultiheadAttention):  # It uses its output projection without calling it.
@@ -94,7 +110,7 @@ def nodes_of(model: nn.Module, weight_name: str) -> Nodes | None:
         count, axis = layer.out_features, -1
     elif isinstance(layer, nn.Embedding):
         count, axis = layer.embedding_dim, -1
-    elif layer.get_parameter("weight").ndim == 2 and isinstance(bias, Tensor) and bias.ndim == 1:
+    elif getattr(weight, "ndim", 0) == 2 and isinstance(bias, Tensor) and bias.ndim == 1:
         count, axis = len(bias), -1
     else:
         return None
@@ -107,45 +123,22 @@ def _keeps_units(module: nn.Module) -> bool:
     return not homes.isdisjoint(_UNIT_BY_UNIT) and not isinstance(module, _MIX_UNITS)
 
 
-def _groups(model: nn.Module, parts: set[str]) -> Iterator[tuple[str, list[str], Group | None]]:
-    """Each weight of these parts once: its part, every name that it goes by, and its group if reachable."""
-    aliases: dict[int, tuple[Any, list[str]]] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        aliases.setdefault(id(value), (value, []))[1].append(name)
-    for value, names in aliases.values():
-        part = _part(names[0], value)
-        feeds_nodes = part == "links" and "nodes" in parts
-        if part is None or not (part in parts or feeds_nodes):
-            continue
-        if (stored := storage(value)) is None:
-            yield part if part in parts else "nodes", names, None
-        elif stored.numel():
-            # Check bits stored beside a weight also go by its name.
-            guarded = [name.removesuffix(CHECK_BITS) for name in names if name.endswith(CHECK_BITS)]
-            if part in parts:
-                yield part, names + guarded, Group(names[0], "weight", stored.numel(), width(stored))
-            if feeds_nodes and isinstance(value, nn.Parameter) and not guarded:
-                yield from (("nodes", [name], _node_group(model, name, value)) for name in names)
-
-
-def _node_group(model: nn.Module, name: str, weight: Tensor) -> Group | None:
-    nodes = nodes_of(model, name)
-    bits = width(weight) if weight.is_floating_point() else 32
-    return None if nodes is None else Group(name, "node", nodes.count, bits)
-
-
-def _part(name: str, value: object) -> str | None:
-    if not isinstance(value, Tensor):
-        return "links" if name.endswith(("_packed_params", ".param")) else None
-    if torch.nn.parameter.is_lazy(value):
-        return "biases" if "bias" in name else "links"
-    is_parameter = isinstance(value, nn.Parameter)
-    is_weight_code = value.is_quantized or value.dtype == torch.int8
-    if value.ndim >= 2 and (is_parameter or is_weight_code):
-        return "links"
-    if is_parameter:
-        return "biases" if "bias" in name.rpartition(".")[2] else "gains"
-    return None
+def _groups(model: nn.Module, sites: Sites, kinds: set[str]) -> Iterator[tuple[list[str], Group | None]]:
+    """Each tensor of these kinds once: every name that it goes by, and its group if that is in reach."""
+    layers: set[str] = set()
+    for site in stored(sites):
+        # Check bits go with the words that they guard, and by their names too.
+        guarded = sites.get(site.name.removesuffix(CHECK_BITS), site)
+        if guarded.kind in kinds and (site.size or site.format is None):
+            names = list(dict.fromkeys(site.names + guarded.names))
+            yield names, Group(site.name, "weight", site.size, site.format.bits) if site.format else None
+        if "node" in kinds and site.kind == "weight":
+            for name in sorted({_MAKINGS.sub("weight", name) for name in site.names} - layers):
+                layers.add(name)
+                nodes = nodes_of(model, name) if site.format else None
+                bits = width(site.tensor) if site.tensor.is_floating_point() and not site.part else 32
+                if nodes or site.part or isinstance(site.tensor, nn.Parameter):  # A table feeds no nodes.
+                    yield [name], Group(name, "node", nodes.count, bits) if nodes else None
 
 
 def fits(names: Iterable[str], patterns: Sequence[str]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from outlast.errors import InputError
 from outlast.examples import as_inputs
-from outlast.faults.components import CHECK_BITS
 from outlast.faults.hooks import GlobalHook
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Hits, Target, merged
 from outlast.faults.schedule import Schedule
-from outlast.faults.targets import State, locate
+from outlast.faults.sites import CHECK_BITS, Sites, sites_of
+from outlast.faults.targets import locate
 from outlast.faults.weights import WeightFaults
 from outlast.modules import run_over, uncompiled
 
@@ -46,21 +47,21 @@ def damage(model: nn.Module, schedule: Schedule) -> Iterator[Damage]:
     ...     int((model.weight == 0).sum())
     6
     """
-    state = model.state_dict(keep_vars=True)
-    with Damage(model, locate(model, schedule, state), state) as damaged:
+    sites = sites_of(model)
+    with Damage(model, locate(model, schedule, sites), sites) as damaged:
         yield damaged
 
 
 class Damage:
     """The failures in force in a model, up to `time`."""
 
-    def __init__(self, model: nn.Module, targets: Sequence[Target], state: State | None = None) -> None:
-        state = state or model.state_dict(keep_vars=True)
+    def __init__(self, model: nn.Module, targets: Sequence[Target], sites: Sites | None = None) -> None:
+        sites = sites or sites_of(model)
         self.model, self.time = model, 0.0
-        self._weights = [WeightFaults(t.name, state[t.name], t.hits) for t in targets if t.site == "weight"]
+        self._weights = [WeightFaults(sites[t.name], t.hits) for t in targets if t.site == "weight"]
         self._outputs = [OutputFaults(model, t) for t in targets if t.site != "weight"]
         self._all: list[WeightFaults | OutputFaults] = [*self._weights, *self._outputs]
-        self._backups = list(_backups(self._weights, state))
+        self._backups = list(_backups(self._weights, sites))
         self._tensors = [faults.tensor for faults in self._weights]
         self._undo = ExitStack()
         self._nested: list[Damage] = []  # Blocks opened later, on some of the same tensors.
@@ -135,6 +136,9 @@ class Damage:
                 _AFTER_STEP.acquire()
                 undo.callback(_AFTER_STEP.release)
                 undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))
+                holders = (module for faults in self._weights for module, _ in faults.site.holders)
+                for module in dict.fromkeys([*holders, self.model]):
+                    undo.enter_context(module.register_load_state_dict_post_hook(_Hook(self._after_load)))
             _IN_FORCE.append(self)
             undo.callback(_IN_FORCE.remove, self)
             self.advance(0)
@@ -158,6 +162,15 @@ class Damage:
                 undo.callback(setattr, faults, "is_overlaid", faults.is_overlaid)
                 faults.is_overlaid = True
 
+    def _after_load(self, module: nn.Module, _: object) -> None:
+        """Compiled code runs no hook that could put the faults back later."""
+        for site in (faults.site for faults in self._weights):
+            for own in (getattr(module, name) for holder, name in site.holders if holder is module):
+                if (attrgetter(site.part)(own) if site.part else own) is not site.tensor:
+                    raise InputError(f"{site.name} was replaced while damaged. Load it without `assign`.")
+        if module is self.model:
+            self._settle_if_written()
+
     def _settle_if_written(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             for faults in self._weights:
@@ -171,20 +184,20 @@ def settle(model: nn.Module) -> None:
             damaged._settle_if_written()
 
 
-def _backups(weights: Sequence[WeightFaults], state: State) -> Iterator[WeightFaults]:
+def _backups(weights: Sequence[WeightFaults], sites: Sites) -> Iterator[WeightFaults]:
     """Harmless hits on a word and its check bits when either is struck, so that they come back as a pair.
 
     After training, an old word under new check bits would decode to nonsense.
     """
     coded: dict[str, list[Hits]] = {}
     for faults in weights:
-        if (name := faults.name.removesuffix(CHECK_BITS)) in state and name + CHECK_BITS in state:
+        if (name := faults.name.removesuffix(CHECK_BITS)) in sites and name + CHECK_BITS in sites:
             coded.setdefault(name, []).append(faults.hits)
     for name, hits in coded.items():
         struck = merged(hits, [0] * len(hits))
         harmless = Hits(len(struck))
         harmless["time"], harmless["index"] = struck["time"], struck["index"]
-        yield from (WeightFaults(each, state[each], harmless) for each in (name, name + CHECK_BITS))
+        yield from (WeightFaults(sites[each], harmless) for each in (name, name + CHECK_BITS))
 
 
 _IN_FORCE: list[Damage] = []

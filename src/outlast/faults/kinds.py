@@ -85,7 +85,7 @@ class Stuck(Fault):
 
     @staticmethod
     def effect(failures: AnyFailures) -> Mapping[str, Any]:
-        return {"gain": 0, "offset": failures["value"]}
+        return {"gain": 0, "offset": failures["value"], "is_code": 1}
 
 
 @dataclass(frozen=True)

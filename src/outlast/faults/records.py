@@ -38,6 +38,7 @@ _HARMLESS_HIT = _blank_record(
     gain=("f8", 1),
     offset=("f8", 0),
     peaks=("f8", 0),
+    is_code=("i1", 0),
     flip=("i8", 0),
     hold=("i8", 0),
     held=("i8", 0),
@@ -67,7 +68,8 @@ class Hits(Columns, blank=_HARMLESS_HIT):
         x = x ^ flip, with the bits in `hold` kept at their values in `held` from then on
         x reads as x * (1 + age / timescale) ** -decay
 
-    A gain of 0 is permanent: the number is held whole.
+    A gain of 0 is permanent: the number is held whole. In a quantised tensor, x counts from the zero point,
+    unless the offset `is_code`.
     """
 
 

@@ -1,51 +1,47 @@
 """Binding a schedule to a model: which tensor each failure strikes, and with what numbers."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from outlast.errors import InputError, listing
 from outlast.faults.components import nodes_of
 from outlast.faults.records import SITES, Hits, Target
 from outlast.faults.schedule import Schedule
-from outlast.faults.words import peak, storage, width
+from outlast.faults.sites import Site, Sites, require_reach, sites_of
+from outlast.faults.words import peak
 
-State = Mapping[str, Any]
 
+def locate(model: nn.Module, schedule: Schedule, sites: Sites | None = None) -> list[Target]:
+    """Check a schedule against a model, whose `sites` may be at hand, and group it by tensor.
 
-def locate(model: nn.Module, schedule: Schedule, state: State | None = None) -> list[Target]:
-    """Check a schedule against a model, whose `state` may be at hand, and group it by tensor.
-
-    Tied weights are one tensor. Hits on weights get absolute offsets.
+    Tied weights are one tensor. Hits on stored numbers become plain arithmetic on the tensor's elements.
     """
     if not isinstance(schedule, Schedule):
         raise InputError(f"Expected a Schedule, such as wear.sample(model); got {type(schedule).__name__}.")
-    state = state or model.state_dict(keep_vars=True)
+    sites = sites or sites_of(model)
     require_shapes(model, schedule)
-    targets = _under_first_names(schedule, state).targets()
-    for target in targets:
-        site, name, hits = target.site, target.name, target.hits
-        known = dict(model.named_modules(remove_duplicate=False)) if site == "activation" else state
-        if name not in known:
-            kind = "module" if site == "activation" else "tensor"
-            raise InputError(f"The model has no {kind} {name!r}. It has: {listing(known)}.")
-        if site == "weight":
-            _bind_to_weight(name, state[name], hits)
-        elif site == "node":
-            if (nodes := nodes_of(model, name)) is None:
-                raise InputError(f"Cannot reach the nodes of {name}: they are inside a fused layer.")
-            require_inside(f"the nodes of {name}", nodes.count, hits)
-    return targets
+    targets = _under_first_names(schedule, sites).targets()
+    stored = [target.name for target in targets if target.site == "weight"]
+    if unknown := [name for name in stored if name not in sites]:
+        raise InputError(f"The model has no tensor {listing(map(repr, unknown))}. It has: {listing(sites)}.")
+    require_reach([name for name in stored if not sites[name].format or sites[name].tensor.is_meta], "memory")
+    for target in (each for each in targets if each.site != "weight"):
+        _require_output(model, target)
+    return [
+        replace(each, hits=_bound(sites[each.name], each.hits)) if each.site == "weight" else each
+        for each in targets
+    ]
 
 
 def require_shapes(model: nn.Module, schedule: Schedule) -> None:
     """Refuse a schedule read from a mask that is neither in its tensor's shape nor that tensor flattened."""
-    state = model.state_dict() if schedule.shapes else {}
+    sites = sites_of(model) if schedule.shapes else {}
     for name, shape in schedule.shapes:
-        if isinstance(own := state.get(name), Tensor) and shape not in (own.shape, (own.numel(),)):
-            raise InputError(f"The mask for {name} has the shape {shape}, and the tensor {tuple(own.shape)}.")
+        if (site := sites.get(name)) and shape not in (own := site.tensor.shape, (site.size,)):
+            raise InputError(f"The mask for {name} has the shape {shape}, and the tensor {tuple(own)}.")
 
 
 def require_inside(what: str, size: int, hits: Hits) -> None:
@@ -62,9 +58,8 @@ def require_width(what: str, bits: int, hits: Hits) -> None:
             raise InputError(f"There is no bit {top} in {what}, whose numbers have {bits} bits.")
 
 
-def _under_first_names(schedule: Schedule, state: State) -> Schedule:
-    first_name = {id(value): name for name, value in reversed(list(state.items()))}
-    firsts = tuple(first_name[id(state[name])] if name in state else name for name in schedule.names)
+def _under_first_names(schedule: Schedule, sites: Sites) -> Schedule:
+    firsts = tuple(sites[name].name if name in sites else name for name in schedule.names)
     if firsts == schedule.names:
         return schedule
     failures = schedule.failures.copy()
@@ -72,10 +67,40 @@ def _under_first_names(schedule: Schedule, state: State) -> Schedule:
     return Schedule.join([Schedule(failures, schedule.names + firsts)])
 
 
-def _bind_to_weight(name: str, tensor: object, hits: Hits) -> None:
-    if (stored := storage(tensor)) is None or stored.is_meta:
-        raise InputError(f"Cannot reach {name}: it is packed, or holds no values yet.")
-    require_inside(name, stored.numel(), hits)
-    require_width(name, width(stored), hits)
-    if hits.uses("peaks"):
-        hits["offset"], hits["peaks"] = hits.packed("offset") + hits.packed("peaks") * peak(stored), 0
+def _require_output(model: nn.Module, target: Target) -> None:
+    name, modules = target.name, dict(model.named_modules(remove_duplicate=False))
+    if (layer := name if target.site == "activation" else name.rpartition(".")[0]) not in modules:
+        raise InputError(f"The model has no module {layer!r}. It has: {listing(modules)}.")
+    if target.site == "node":
+        if (nodes := nodes_of(model, name)) is None:
+            raise InputError(f"Cannot reach the nodes of {name}: they are inside a fused layer.")
+        require_inside(f"the nodes of {name}", nodes.count, target.hits)
+
+
+def _bound(site: Site, hits: Hits) -> Hits:
+    """The one place where a fault meets a number format."""
+    number, stored = site.format, site.tensor.data
+    assert number is not None
+    require_inside(site.name, site.size, hits)
+    require_width(site.name, number.bits, hits)
+    if any(map(hits.uses, ("gain", "peaks", "decay"))):
+        zeros = site.zeros().cpu() if site.zeros else torch.zeros(())
+        if hits.uses("decay") and (zeros.any() or not number.is_native):
+            raise InputError(f"Drift needs plain numbers, and {site.name} holds {number.name} codes.")
+        if hits.uses("peaks"):
+            hits["offset"] = hits.packed("offset") + hits.packed("peaks") * _range(site, zeros)
+            hits["peaks"] = 0
+        if zeros.any():
+            own = zeros.expand(stored.shape).take(torch.tensor(hits["index"])) if zeros.ndim else zeros
+            hits["offset"] = hits["offset"] + (1 - hits["gain"]) * (1 - hits["is_code"]) * own.numpy()
+    return hits if number.is_native else number.on_words(hits, stored)
+
+
+def _range(site: Site, zeros: torch.Tensor) -> float:
+    """The furthest that any number lies from zero."""
+    number, values = site.format, site.tensor.data
+    assert number is not None
+    if not number.is_native:
+        patterns = number.read(values, torch.arange(site.size))
+        values = number.decode(patterns).view(values.shape if number.per_word == 1 else -1)
+    return peak(values.cpu().double() - zeros if zeros.any() else values)

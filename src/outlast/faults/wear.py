@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
-from outlast.faults.components import CHECK_BITS, PARTS, Group, select
+from outlast.faults.components import PARTS, Group, left_out, select
 from outlast.faults.kinds import PRESETS, Fault, as_fault
 from outlast.faults.records import FailureColumns
 from outlast.faults.schedule import Grouped, Schedule, Section
@@ -28,7 +28,9 @@ class Wear:
 
     Args:
         fault: A `Fault`, or a preset's name such as "dead", "stuck" or "bitflip".
-        on: "links" (or "weights"), "biases", "gains", "parameters" (those three), "nodes", or several.
+        on: "memory" (all that is stored), "links" (or "weights"), "biases", "gains", "parameters" (those
+            three), "buffers", "scales", "nodes", or several. By default a bit fault strikes memory, and
+            any other links.
         when: A `Timing`. Calls that choose their own rates, such as `sweep`, need none.
         match: Only tensors whose state-dict names fit these patterns, with `*` and `?`. A module's name
             covers all that it holds.
@@ -49,7 +51,7 @@ class Wear:
     def __init__(
         self,
         fault: Fault | str,
-        on: str | Sequence[str] = "links",
+        on: str | Sequence[str] | None = None,
         when: Timing | None = None,
         *,
         match: str | Sequence[str] = (),
@@ -57,8 +59,11 @@ class Wear:
     ) -> None:
         if not (when is None or isinstance(when, Timing)):
             raise InputError(f"`when` must be Exactly, Poisson, FIT or Weibull; got {when!r}.")
+        fault = as_fault(fault)
+        if on is None:
+            on = "links" if fault.positions(64) is None else "memory"
         vars(self).update(
-            fault=as_fault(fault),
+            fault=fault,
             on=tuple("links" if part == "weights" else part for part in _several(on)),
             when=when,
             match=_several(match),
@@ -77,13 +82,22 @@ class Wear:
 
     def groups(self, model: nn.Module) -> list[Group]:
         """The tensors that this wear can strike."""
-        return select(model, self.on, self.match, self.exclude)
+        groups = select(model, self.on, self.match, self.exclude)
+        self.fault.positions(max(group.width for group in groups))  # Refuses a bit that none of them has.
+        return [group for group in groups if self._components_in(group)]
 
     def positions(self, group: Group) -> tuple[int, ...] | None:
         """The bits of a group's words that can fail; None if they fail whole."""
-        if group.name.endswith(CHECK_BITS) and (named := self.fault.positions(64)):
-            return tuple(bit for bit in named if bit < group.width)  # A code's word is short.
-        return self.fault.positions(group.width)
+        named = self.fault.positions(64)
+        return named and tuple(bit for bit in named if bit < group.width)
+
+    def left_out(self, model: nn.Module) -> str:
+        """A sentence on the memory that this wear spares, or "" if there is none to speak of.
+
+        Args:
+            model: The module whose memory counts.
+        """
+        return left_out(model, self.groups(model))
 
     def components(self, model: nn.Module) -> int:
         """How many components of the model can fail.

@@ -8,7 +8,7 @@ from outlast.faults.collisions import count_due
 from outlast.faults.flat import FlatView
 from outlast.faults.records import Hits
 from outlast.faults.rounds import is_analog, rounds_of
-from outlast.faults.words import storage
+from outlast.faults.sites import Site
 
 _PROBED_WORDS = 16
 
@@ -16,8 +16,8 @@ _PROBED_WORDS = 16
 class WeightFaults:
     """Applies a tensor's hits as they fall due, holds the permanent ones, and takes them all back."""
 
-    def __init__(self, name: str, tensor: Tensor, hits: Hits) -> None:
-        self.name, self.tensor, self.hits = name, tensor, hits
+    def __init__(self, site: Site, hits: Hits) -> None:
+        self.site, self.name, self.tensor, self.hits = site, site.name, site.tensor, hits
         self.is_overlaid = False  # By a later block's faults, whose writes are no learning.
         self._now, self._changes_gradient = 0.0, hits.uses("gain")
         self._view_memory()
@@ -49,6 +49,7 @@ class WeightFaults:
             each.strike(count)
         if analog:
             analog.show(self._view, now)
+        self._write_back()
         self._settled = self._fingerprint()
 
     def settle(self) -> None:
@@ -85,8 +86,13 @@ class WeightFaults:
                 self._follow_memory()
                 self._analog.absorb(self._view)
             clean = self._analog.with_learning(clean)
-        view = FlatView(stored := self._stored())
+        view = FlatView(stored := self.tensor.data)
         view.write(view.offsets(first.index[: first.struck].to(stored.device)), clean.to(stored))
+        self._write_back()
+
+    def _write_back(self) -> None:
+        if self.site.write_back:
+            self.site.write_back()
 
     def _hold(self) -> None:
         for each in self._rounds:
@@ -98,11 +104,11 @@ class WeightFaults:
             return None
         # A write through `.data` leaves the version alone, but shows in the probed words.
         version = 0 if self.tensor.is_inference() else self.tensor._version
-        return version, self._address(), self._probe.tolist()
+        return version, self.tensor.data_ptr(), self._probe.tolist()
 
     def _follow_memory(self) -> None:
         """Assigning to `.data` moves a tensor's memory."""
-        if self._address() == self._view.stored.data_ptr():
+        if self.tensor.data_ptr() == self._view.stored.data_ptr():
             return
         if self._is_converted():
             raise InputError(f"{self.name} changed type or device while damaged. Convert the model first.")
@@ -111,18 +117,10 @@ class WeightFaults:
             each.point_at(self._view)
 
     def _view_memory(self) -> None:
-        self._view = FlatView(self._stored())
+        self._view = FlatView(self.tensor.data)
         words = self._view.words
         self._probe = words[len(words) // 2 :][:_PROBED_WORDS] if words.is_cpu else None
 
-    def _address(self) -> int:
-        return self.tensor.data_ptr() or self._stored().data_ptr()  # A wrapper has no address of its own.
-
     def _is_converted(self) -> bool:
-        now, then = self._stored(), self._view.stored
+        now, then = self.tensor, self._view.stored
         return (now.dtype, now.device) != (then.dtype, then.device)
-
-    def _stored(self) -> Tensor:
-        stored = storage(self.tensor)
-        assert stored is not None
-        return stored

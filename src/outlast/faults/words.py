@@ -11,21 +11,6 @@ _INTEGER_OF_BYTES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int
 _ALL = slice(None)
 
 
-def storage(tensor: object) -> Tensor | None:
-    """The plain tensor that holds one number for each element of a weight, or None if there is none.
-
-    Writes to it reach the weight and are hidden from autograd.
-    """
-    if not isinstance(tensor, Tensor) or torch.nn.parameter.is_lazy(tensor):
-        return None
-    if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as torchao's, lists its codes first.
-        inner = storage(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
-        return inner if inner is not None and inner.shape == tensor.shape else None
-    if tensor.is_quantized or tensor.is_complex() or tensor.layout != torch.strided:
-        return None
-    return tensor.data
-
-
 def width(values: Tensor) -> int:
     """The bits in each number."""
     return values.element_size() * 8
@@ -55,8 +40,12 @@ def computable(values: Tensor) -> Tensor:
 
 def stored_as(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest numbers that `dtype` can hold."""
+    if dtype == torch.bool:
+        return values.round() != 0
     if not dtype.is_floating_point:
         values = values.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    elif dtype.itemsize == 1:  # Quantisers saturate, where a cast would give NaN.
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return values.to(dtype)
 
 

@@ -15,7 +15,7 @@ class _Affine(nn.Module):
 
     def __init__(self, offset: Tensor, gain: Tensor) -> None:
         super().__init__()
-        # Buffers, which neither train nor wear.
+        # Buffers, which do not train.
         self.register_buffer("offset", offset)
         self.register_buffer("gain", gain)
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from outlast.errors import InputError, require_between
+from outlast.faults.sites import sites_of, stored
 from outlast.hardening.clamps import Guard, guards_of
 from outlast.hardening.cyclic import code_for
 from outlast.hardening.memory import protect, stores_of
@@ -61,7 +62,7 @@ def storage_bytes(model: nn.Module) -> int:
     """The bytes of a model's parameters, check bits, buffers and guards' bounds."""
     bounds = sum(store.limit is not None for store in stores_of(model))
     bounds += sum(2 * len(guard.bounds) for layer in model.modules() for guard in guards_of(layer))
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) + bounds * _BOUND_BYTES
+    return sum(site.bits for site in stored(sites_of(model))) // 8 + bounds * _BOUND_BYTES
 
 
 def _size(value: float | None) -> float | None:

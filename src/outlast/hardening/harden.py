@@ -107,6 +107,7 @@ def harden(
     before, after = _model_scores(model, scorer, *outcomes[0]), _model_scores(hardened, scorer, *outcomes[-1])
     settings = {
         "wear": str(wear) if isinstance(wear, Wear) else f"a schedule of {len(wear):,} failures",
+        "left_out": wear.left_out(hardened) if isinstance(wear, Wear) else "",
         "horizon": context.horizon,
         "layers": list(context.layers),
         "task": str(settled),

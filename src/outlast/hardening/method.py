@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from outlast.batches import Batch
 from outlast.errors import InputError, listing
-from outlast.faults.components import CHECK_BITS, select
+from outlast.faults.components import select
 from outlast.faults.schedule import Schedule
+from outlast.faults.sites import CHECK_BITS
 from outlast.faults.wear import Wear
 from outlast.tasks.task import Task
 

@@ -49,6 +49,9 @@ class Hardening(Result):
     title = "Hardening"
 
     def conclusion(self) -> str:
+        return f"{self._gain()} {self.settings['left_out']}".rstrip()
+
+    def _gain(self) -> str:
         before, after, style = self.before, self.after, self._style
         where = "Under these failures" if self.chip is None else "On this chip"
         metric = self.metric.replace("agreement", "agreement with the healthy model")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError
-from outlast.faults.components import CHECK_BITS
+from outlast.faults.sites import CHECK_BITS
 from outlast.faults.words import within
 from outlast.hardening.cyclic import Code
 from outlast.hardening.stepping import track

@@ -41,10 +41,11 @@ class FleetServing(Serving):
     def capacity(design: Design, service: Service) -> int:
         strategy, members = design.strategy, design.members
         is_stateless = as_judge(strategy.judge) in (Mean, Median)
+        parameters, struck = dict(members[0].named_parameters()), design.wears[0].groups(members[0])
         suits = (
             is_stateless
             and (strategy.repair is None or strategy.repair.keeps_runs_apart)
-            and "nodes" not in design.wears[0].on
+            and all(group.name in parameters and group.site == "weight" for group in struck)
             and all(_is_like(members[0], each) for each in members)
             and [each.ndim for each in batches.tensors(service.scorer.sample)] == [2]
         )

@@ -97,6 +97,7 @@ def lifetime(
     share = failures / wear.components(networks[0])
     settings = Conditions(
         wear=wear,
+        left_out=wear.left_out(networks[0]),
         rate_was_chosen=asked.when is None,
         horizon=horizon,
         share_at_horizon=share,

@@ -26,6 +26,7 @@ class Conditions:
     """What was simulated. `reference` is the `score` of the first of the `networks` when healthy."""
 
     wear: Wear
+    left_out: str  # A sentence on the memory that it spares.
     rate_was_chosen: bool
     horizon: int
     share_at_horizon: float  # Of components expected to have failed.

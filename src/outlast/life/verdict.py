@@ -80,7 +80,7 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
         f"{settings.unit}, and life ends when {settings.score} falls from the healthy network's "
         f"{settings.reference:#.3g} to under {floor:#.3g}."
     )
-    return " ".join(sentences)
+    return " ".join([*sentences, settings.left_out]).rstrip()
 
 
 def assumptions(strategies: Mapping[str, Lives], settings: Conditions, checkpoints: int) -> list[str]:

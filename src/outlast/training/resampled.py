@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from outlast.errors import InputError, require_between
 from outlast.faults.damage import Damage
 from outlast.faults.records import Hits, Target
+from outlast.faults.sites import sites_of
 from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
 from outlast.kernel.plan import is_affine
@@ -43,9 +44,12 @@ class FreshFailures:
 
     def __init__(self, model: nn.Module, resampled: Resampled, rng: np.random.Generator) -> None:
         self._model, self._resampled, self._rng = model, resampled, rng
-        self._state = model.state_dict(keep_vars=True)
+        self._sites = sites_of(model)
         self._groups = resampled.wear.groups(model)
         self._sizes = {(group.site, group.name): group.size for group in self._groups}
+        # What a fault makes of a quantised number depends on which it is, so those faults cannot be moved.
+        sites = (self._sites[group.name] for group in self._groups if group.site == "weight")
+        self._rotates = all(site.format and site.format.is_native and not site.zeros for site in sites)
         self._masks: list[_AffineMask] = []
         self._others: list[Target] = []
         self._steps = 0
@@ -53,13 +57,14 @@ class FreshFailures:
     @contextmanager
     def strike(self) -> Iterator[None]:
         """One step's failures. Afterwards the weights are clean, and their gradients allow for the faults."""
-        if self._steps % _STEPS_PER_DRAW == 0:
+        if self._steps % _STEPS_PER_DRAW == 0 or not self._rotates:
             self._draw()
         self._steps += 1
         for mask in self._masks:
             mask.apply(self._rng)
         if self._others:
-            with Damage(self._model, [self._rotated(target) for target in self._others]) as damaged:
+            targets = list(map(self._rotated, self._others)) if self._rotates else self._others
+            with Damage(self._model, targets, self._sites) as damaged:
                 damaged.advance(self._resampled.horizon)
                 yield
         else:
@@ -70,9 +75,10 @@ class FreshFailures:
     def _draw(self) -> None:
         wear, horizon = self._resampled.wear, self._resampled.horizon
         self._masks, self._others = [], []
-        for target in locate(self._model, wear.draw(self._groups, horizon, self._rng), self._state):
-            if target.site == "weight" and self._state[target.name].requires_grad and is_affine(target.hits):
-                self._masks.append(_AffineMask(self._state[target.name], target.hits))
+        for target in locate(self._model, wear.draw(self._groups, horizon, self._rng), self._sites):
+            weight = self._sites[target.name].tensor if target.site == "weight" else None
+            if weight is not None and weight.requires_grad and is_affine(target.hits):
+                self._masks.append(_AffineMask(weight, target.hits))
             else:
                 require_time_to_drift(target.hits, horizon)
                 self._others.append(target)

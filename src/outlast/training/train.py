@@ -12,9 +12,9 @@ from outlast import batches
 from outlast.batches import Batch
 from outlast.errors import InputError, require_count
 from outlast.examples import as_examples, named_task
-from outlast.faults.components import CHECK_BITS
 from outlast.faults.records import blank_failures
 from outlast.faults.schedule import Schedule
+from outlast.faults.sites import CHECK_BITS
 from outlast.faults.targets import require_shapes
 from outlast.faults.wear import Wear
 from outlast.modules import evaluating, forward, in_mode, seeded

@@ -20,7 +20,7 @@ from outlast.campaigns.pairs import hooked
 from outlast.campaigns.workload import Workload
 from outlast.errors import is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
-from outlast.evaluation.tensors import alike, memory_of
+from outlast.evaluation.tensors import alike, is_same, memory_of
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Hits, Target
 
@@ -112,7 +112,7 @@ def _merge(small: Recorder, large: Recorder, weights: set[int]) -> dict[Value, V
     for value in small.held:
         value.from_weights = memory_of(value.tensor) in weights
         other = counterparts[value].tensor
-        if value.tensor is not other and not torch.equal(value.tensor, other):
+        if value.tensor is not other and not is_same(value.tensor, other):
             raise Uncapturable("part of it runs outside PyTorch's operators")
     for value in small.inputs:
         value.rows, value.shape, value.dtype = LEADING, small.seen[value].shape[1:], small.seen[value].dtype

@@ -15,7 +15,7 @@ from outlast.campaigns.graph.propagation import HUGE, Frontier, Propagator
 from outlast.campaigns.graph.recurrent import RecurrentMatrix
 from outlast.campaigns.graph.trace import LEADING, Node, Trace, Value, aten
 from outlast.campaigns.pairs import FaultBatch, Pairs, WeightPatches
-from outlast.evaluation.tensors import memory_of, moved_to
+from outlast.evaluation.tensors import is_same, memory_of, moved_to
 from outlast.faults.components import nodes_of
 from outlast.faults.records import Target
 from outlast.faults.targets import require_inside, require_width
@@ -88,7 +88,7 @@ class WeightInjector:
         for node in self._refolded:
             node.run_on(remade, 0)
         read_later = {value: value.read_from(remade) for node, value in self._uses if node.place >= start}
-        return {v: now for v, now in read_later.items() if v in self._views or not now.equal(v.tensor)}
+        return {v: now for v, now in read_later.items() if v in self._views or not is_same(now, v.tensor)}
 
 
 def _apart(held: Tensor | Channel, stored: Tensor) -> Tensor:

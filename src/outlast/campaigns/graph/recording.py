@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from outlast.campaigns.graph.quantisation import spelt_out
 from outlast.campaigns.graph.recurrent import is_stacked, layer_by_layer
 from outlast.campaigns.graph.trace import Node, Value, aten, tap
 from outlast.evaluation.audit import Watcher
@@ -81,15 +82,14 @@ class Recorder(Watcher):
         self.taps.setdefault(key, []).append(node)
         return copy
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def see(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:  # A literal, which the model may go on to write to.
             op = aten.clone.default
-        if is_stacked(op, args):
+        if steps := partial(layer_by_layer, op) if is_stacked(op, args) else spelt_out(op):
             with self:
-                return layer_by_layer(op, args)
+                return steps(*args, **kwargs)
         if (place := _example_of_type(op)) is not None:  # Its numbers are not read, so they must not count.
             args = [*args[:place], args[place].new_empty(0), *args[place + 1 :]]
         node = self._node(op, args, kwargs)

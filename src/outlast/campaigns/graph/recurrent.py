@@ -29,7 +29,7 @@ def is_stacked(op: Any, args: Sequence[Any]) -> bool:
     return op in _CELLS and args[4] > 1 and not args[6] and args[0].is_cpu
 
 
-def layer_by_layer(op: Any, args: Sequence[Any]) -> tuple[Tensor, ...]:
+def layer_by_layer(op: Any, *args: Any) -> tuple[Tensor, ...]:
     """The result of a stacked call, from one call for each layer, so that a fault reruns only its own."""
     x, state, weights, has_biases, layers, *rest = args
     each, ends = len(weights) // layers, []

@@ -76,12 +76,7 @@ class Value:
     @property
     def is_plain(self) -> bool:
         """Whether it is a constant whose elements can be read one by one."""
-        tensor = self.constant
-        return (
-            tensor is not None
-            and not hasattr(tensor, "__tensor_flatten__")
-            and tensor.layout == torch.strided
-        )
+        return self.constant is not None and self.constant.layout == torch.strided
 
     @property
     def tensor(self) -> Tensor:
