@@ -139,7 +139,7 @@ def test_a_worst_layer_is_named_only_if_the_intervals_set_it_apart():
 
 def test_draws_are_uniform_within_a_stratum_and_widths_come_from_the_type():
     model = nn.Linear(5, 4).half()
-    wear = outlast.Wear("bitflip")
+    wear = outlast.Wear("bitflip", "links")
     population = Population(wear, wear.groups(model))
     assert population.count == 20 * 16
     drawn = population.draw(np.zeros(4000, int), np.random.default_rng(0)).to_frame()
