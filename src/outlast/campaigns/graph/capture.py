@@ -27,6 +27,7 @@ from outlast.faults.records import Hits, Target
 # The smaller recording holds these rows of the larger, in other places.
 _SHARED = [2, 0]
 _TO_THE_END = 2**63 - 1  # Where a slice with no end stops.
+_CODES = torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2
 _OTHER_PATH = "the operators that it calls depend on the data or on the batch size"
 
 
@@ -123,6 +124,8 @@ def _merge(small: Recorder, large: Recorder, weights: set[int]) -> dict[Value, V
         for value in node.outputs:
             value.from_weights = any(source.from_weights for source in node.inputs)
             value.from_inputs = any(source.from_inputs for source in node.inputs)
+            rounds = node.op is aten.round.default or small.seen[value].dtype in _CODES
+            value.is_coarse = (varies and rounds) or any(source.is_coarse for source in node.inputs)
             value.constant = None if varies else small.seen[value]
     return counterparts
 
@@ -197,7 +200,7 @@ def _find_rows(value: Value, small: Tensor, large: Tensor) -> bool:
     fitting = [
         rows
         for rows in dict.fromkeys([BatchLayout(grown[0], 1, each), BatchLayout(grown[0], each, 1)])
-        if all(alike(rows.first(small)[at], rows.first(large)[row]) for at, row in enumerate(_SHARED))
+        if all(value.agrees(rows.first(small)[at], rows.first(large)[row]) for at, row in enumerate(_SHARED))
     ]
     if not fitting or (len(fitting) > 1 and value.from_weights):  # A fault could tell the two apart.
         return False

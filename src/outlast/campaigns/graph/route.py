@@ -21,7 +21,7 @@ from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.workload import Workload
 from outlast.evaluation.model_copy import ModelCopy
-from outlast.evaluation.tensors import alike, memory_of
+from outlast.evaluation.tensors import memory_of
 from outlast.faults.records import Target
 
 _ROWS_CHECKED, _MOST_ROWS = 64, 8192
@@ -126,6 +126,7 @@ class GraphRoute:
                 outputs = self._load(rows, 0).outputs[:_ROWS_CHECKED]
         except OperatorError as error:
             raise Uncapturable(f"its recording fails on more rows: {error}", self.row_bytes) from error
-        if not alike(outputs, self._workload.outputs(self._model_copy, backwards).flip(0)):
+        plain = self._workload.outputs(self._model_copy, backwards).flip(0)
+        if not self._trace.output.agrees(outputs, plain):
             reason = "its output changes when it is watched, or with the size or order of the batch"
             raise Uncapturable(reason, self.row_bytes)

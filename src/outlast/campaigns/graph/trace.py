@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from outlast.errors import is_out_of_memory
-from outlast.evaluation.tensors import leaves, tensors_in
+from outlast.evaluation.tensors import alike, leaves, tensors_in
 
 aten = torch.ops.aten
 BATCH_BYTES = 2**21  # Batches of about this size stay in the processor's cache.
+_QUANTISATION_NOISE = 0.1
 
 
 class OperatorError(Exception):
@@ -67,6 +68,17 @@ class Value:
     dtype: torch.dtype = torch.float32
     from_weights: bool = False
     from_inputs: bool = False
+    is_coarse: bool = False  # Whether it comes from activations that were quantised.
+
+    def agrees(self, ours: Tensor, theirs: Tensor) -> bool:
+        """Whether two runs made the same of it.
+
+        A sum in another order can tip a quantiser by one step, which tips others all through later layers.
+        """
+        if not self.is_coarse or ours.shape != theirs.shape:
+            return alike(ours, theirs)
+        ours, theirs = (each.float().nan_to_num(0, 0, 0) for each in (ours, theirs))
+        return bool((ours - theirs).norm() <= _QUANTISATION_NOISE * ours.norm())
 
     @property
     def row_bytes(self) -> int:
@@ -189,7 +201,7 @@ _LARGE_PRODUCT = 2**25  # Multiplications. Batches here come in many sizes, and 
 # PyTorch does not tag these as pointwise.
 _ELEMENTWISE = {
     "__and__", "__lshift__", "__or__", "__rshift__", "__xor__", "alias", "contiguous", "detach", "gelu",
-    "hardswish", "where",
+    "hardswish", "where", "quantize_per_tensor", "dequantize_per_tensor",
 }  # fmt: skip
 
 
