@@ -154,7 +154,7 @@ def test_names_travel_with_the_model_and_weights_keep_theirs(path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 2', '"version": 3', "format version 3"),
+        ('"version": 3', '"version": 4', "format version 4"),
         ("torch.nn.modules.linear", "this", "no module of PyTorch or Outlast"),
         ("torch.nn.modules.linear", "outlast.absent", "damaged"),
         ('"Linear"', '"Parameter"', "no module of PyTorch or Outlast"),

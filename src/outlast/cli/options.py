@@ -39,7 +39,10 @@ _TASK = (
 _METRIC = (
     "auroc, f1 or miou; or file.py:name for a function of outputs and targets, or a torchmetrics object."
 )
-_MODEL = "file.py:function, package.module:function, hf:NAME, a Hugging Face folder, or a saved model."
+_MODEL = (
+    "file.py:function, package.module:function, hf:NAME, a Hugging Face folder, an .onnx or .pt2 file, or a "
+    "saved model."
+)
 _FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit."
 _OUT = "Where to write; by default a new folder in outlast-results."
 

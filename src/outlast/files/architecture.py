@@ -16,12 +16,18 @@ from torch.nn import functional as F
 from outlast.copying import copied
 from outlast.errors import InputError, listing
 from outlast.files import hub
+from outlast.files.exported.program import Routine
+from outlast.files.exported.steps import ByRow, Input, Layout, PerRow, Step, Value
 from outlast.hardening.clamps import guards_of
 from outlast.modules import is_altered
 
 _TRUSTED = ("torch.nn.modules.", "outlast.")
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "list": list, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
+_RECORDS: dict[str, type] = {
+    kind.__name__: kind for kind in (ByRow, Input, Layout, PerRow, Routine, Step, Value)
+}
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _CONTENTS = ("training", "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 # The libraries' own bookkeeping, which changes between their versions.
 _BOOKKEEPING = frozenset(vars(nn.Module())).difference(_CONTENTS) | {
@@ -82,8 +88,10 @@ class ArchitectureWriter:
             return [kind.__name__, [self._value(item) for item in items]]
         if kind in _MAPPINGS.values():
             return [kind.__name__, [[self._value(key), self._value(item)] for key, item in value.items()]]
-        if kind is torch.dtype:
-            return ["dtype", str(value).removeprefix("torch.")]
+        if kind in _RECORDS.values():
+            return [kind.__name__, {name: self._value(item) for name, item in vars(value).items()}]
+        if kind in _CONSTANTS:
+            return [kind.__name__, str(value).removeprefix("torch.")]
         if _is_plain(value):
             return ["tensor", [self._tensor(value), kind is nn.Parameter, value.requires_grad]]
         if id(value) in self._module_names:
@@ -139,7 +147,9 @@ class ArchitectureReader:
                 return _COLLECTIONS[kind]([self._value(item) for item in items])
             case [kind, pairs] if kind in _MAPPINGS:
                 return _MAPPINGS[kind]((self._value(key), self._value(item)) for key, item in pairs)
-            case ["dtype", name] if isinstance(vars(torch).get(name), torch.dtype):
+            case [kind, fields] if kind in _RECORDS:
+                return _RECORDS[kind](**{name: self._value(item) for name, item in fields.items()})
+            case ["dtype" | "layout" | "memory_format", name] if type(vars(torch).get(name)) in _CONSTANTS:
                 return vars(torch)[name]
             case ["tensor", [name, is_parameter, requires_grad]]:
                 return self._tensor(name, is_parameter, requires_grad)

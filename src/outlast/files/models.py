@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import os
-import pickle
 import pkgutil
 import sys
 import traceback
@@ -21,6 +20,8 @@ from torch import Tensor, nn
 from outlast.checksums import read_checked
 from outlast.errors import InputError, listing
 from outlast.files import hub, saved
+from outlast.files.exported.reading import is_exported
+from outlast.files.unpickling import tensors_only
 from outlast.modules import seeded
 
 # Where training scripts tend to put the state dict in a checkpoint.
@@ -31,8 +32,8 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> nn.M
     """A model in evaluation mode.
 
     Args:
-        spec: `file.py:function`, `package.module:function`, `hf:NAME`, a Hugging Face folder, or a file from
-            `outlast.save`.
+        spec: `file.py:function`, `package.module:function`, `hf:NAME`, a Hugging Face folder, an ONNX or
+            .pt2 file, or a file from `outlast.save`.
         weights: A safetensors file, a state dict, or a model saved from the same code.
     """
     with seeded(0):  # A function that initialises its own weights gives the same model every time.
@@ -59,7 +60,7 @@ def _build(spec: str) -> nn.Module:
     path = Path(spec)
     if spec.startswith("hf:") or (path / "config.json").is_file():
         return hub.load(spec.removeprefix("hf:"))
-    if saved.is_saved(path / saved.FILE_NAME if path.is_dir() else path):
+    if is_exported(path) or saved.is_saved(path / saved.FILE_NAME if path.is_dir() else path):
         return saved.load(path)
     where, _, name = spec.rpartition(":")
     if where and name and not path.exists():
@@ -71,7 +72,7 @@ def _build(spec: str) -> nn.Module:
         )
     raise InputError(
         f"{spec!r} names no model. Give file.py:function, package.module:function, hf:NAME, "
-        "a Hugging Face folder, or a file that Outlast saved."
+        "a Hugging Face folder, an .onnx or .pt2 file, or a file that Outlast saved."
     )
 
 
@@ -145,13 +146,7 @@ def _read_weights(path: Path) -> Mapping[str, Tensor]:
         raise InputError(f"There is no file {path}.")
     if path.suffix.lower() == ".safetensors":
         return read_checked(path)[0]
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        raise InputError(
-            f"Cannot read {path} as tensors alone: it is damaged, or holds pickled objects, which could run "
-            "code. Save model.state_dict() instead."
-        ) from error
+    state = tensors_only(path, str(path))
     if isinstance(state, Mapping):
         state = next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)
     if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):

@@ -12,10 +12,11 @@ from outlast.checksums import read_checked, require_format, write_checked
 from outlast.errors import InputError
 from outlast.files.architecture import ArchitectureReader, ArchitectureWriter
 from outlast.files.dataset import Dataset, Schema
+from outlast.files.exported.reading import is_exported, read_exported
 from outlast.hardening.description import attach, describe
 
 FILE_NAME = "model.safetensors"
-VERSION = 2
+VERSION = 3
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = None) -> None:
@@ -44,7 +45,7 @@ def _names(model: nn.Module, data: Dataset) -> Schema:
 
 
 def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Module:
-    """Read what `save` wrote, onto the CPU. Nothing is unpickled, and no code comes from the file.
+    """Read what `save` wrote, or an .onnx or .pt2 file, onto the CPU. No code comes from the file.
 
     Args:
         path: The file, or the folder that holds `model.safetensors`. A damaged file is refused.
@@ -61,6 +62,8 @@ def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Modu
     path = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    if is_exported(path):
+        return read_exported(path)
     tensors, metadata = read_checked(path)
     if "outlast" not in metadata:
         raise InputError(f"{path} is not a model that Outlast saved.")
