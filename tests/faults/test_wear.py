@@ -98,8 +98,8 @@ def test_weights_that_cannot_be_reached_are_named():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_packed_weights_are_named_and_can_be_left_out():
-    model = nn.Sequential(nn.Linear(4, 4), torch.ao.nn.quantized.dynamic.Linear(4, 4))
+def test_opaque_weights_are_named_and_can_be_left_out():
+    model = nn.Sequential(nn.Linear(4, 4), torch.ao.nn.quantized.Embedding(4, 4))
     with pytest.raises(InputError, match=r"Cannot reach the links of 1\._packed_params"):
         Wear("dead").components(model)
     assert Wear("dead", exclude="1").components(model) == 16

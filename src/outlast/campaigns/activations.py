@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn.quantized.modules.utils import WeightedQuantizedModule
 from torch.nn.utils import parametrize
 
 from outlast import batches
@@ -64,13 +65,14 @@ def _layers(model: nn.Module, match: Sequence[str], exclude: Sequence[str]) -> l
 
 
 def _holds_weights(module: nn.Module) -> bool:
-    return parametrize.is_parametrized(module) or next(module.parameters(recurse=False), None) is not None
+    has_own = next(module.parameters(recurse=False), None) is not None
+    return has_own or parametrize.is_parametrized(module) or isinstance(module, WeightedQuantizedModule)
 
 
 def _note_output(
     calls: dict[str, list[Group | None]], name: str, rows: int, module: nn.Module, args: Any, output: Any
 ) -> None:
     first = output[0] if type(output) in (tuple, list) else output
-    is_float = isinstance(first, Tensor) and not first.is_nested and first.is_floating_point()
-    has_rows = is_float and first.shape[:1] == (rows,)
+    is_tensor = isinstance(first, Tensor) and not first.is_nested
+    has_rows = is_tensor and (first.is_floating_point() or first.is_quantized) and first.shape[:1] == (rows,)
     calls[name].append(Group(name, "activation", first.shape[1:].numel(), width(first)) if has_rows else None)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outlast import batches
 from outlast.batches import Indices
+from outlast.campaigns.emulation import emulation
 from outlast.campaigns.graph.capture import Uncapturable
 from outlast.campaigns.graph.route import GraphRoute, rows_that_fit
 from outlast.campaigns.graph.trace import OperatorError
@@ -51,16 +52,15 @@ class Runner:
     @evaluating()
     @without_tf32()
     def __init__(self, plan: RunnerPlan) -> None:
-        self._workload, self._model_copy = (
-            plan.workload,
-            ModelCopy(plan.workload.model, plan.workload.inputs, plan.workload.task.run),
-        )
+        self._workload = workload = plan.workload
+        self._model_copy = ModelCopy(workload.model, workload.inputs, workload.task.run)
         self._plain: tuple[Indices, PlainRoute] | None = None
         self.graph: GraphRoute | None = None
         try:
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
-            self.graph = GraphRoute(self._model_copy, plan.workload, plan.watched, plan.memory)
+            traced = emulation(self._model_copy, workload)
+            self.graph, self._model_copy = GraphRoute(traced, workload, plan.watched, plan.memory), traced
             self.route, self.row_bytes = "graph", self.graph.row_bytes
         except Uncapturable as refusal:
             self._model_copy.set_apart()

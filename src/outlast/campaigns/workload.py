@@ -73,9 +73,7 @@ class Workload:
         """What the task reads of a model's output, packed. The model may write to the inputs."""
         outputs = self.task.read(model_copy.run(inputs), inputs)
         require_shaped_like(self.sample, outputs)
-        if isinstance(outputs, Tensor):
-            return outputs
-        return torch.cat([each.reshape(len(each), -1) for each in batches.tensors(outputs)], 1)
+        return packed(outputs)
 
     def reference(self, healthy: Tensor) -> Any:
         """What is kept of the healthy outputs to compare others with."""
@@ -116,6 +114,13 @@ def campaign_arguments(
         labels = own_labels if labels is None and not isinstance(request.task, Comparison) else labels
     inputs, labels = as_data((x, labels), model)
     return inputs, labels, checked_task(request, model, inputs, labels)
+
+
+def packed(outputs: Batch) -> Tensor:
+    """Several heads side by side."""
+    if isinstance(outputs, Tensor):
+        return outputs
+    return torch.cat([each.reshape(len(each), -1) for each in batches.tensors(outputs)], 1)
 
 
 def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:

@@ -15,6 +15,7 @@ from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.evaluation.audit import Audit
 from outlast.evaluation.tensors import alike, memory_of, moved_to
+from outlast.faults.packed import is_packed
 from outlast.faults.sites import sites_of
 from outlast.heads import heads_of
 from outlast.modules import evaluating, forward, is_stock, reseed, seeded, set_mode
@@ -79,7 +80,8 @@ class ModelCopy:
 
     def reads(self, name: str) -> bool:
         """Whether the model was seen to use a tensor of its state, or could not be watched to the end."""
-        return self._audit.wrote or self.memories[name] in self._audit.memories
+        is_unseen = self._audit.wrote or self.sites[name].write_back is not None
+        return is_unseen or self.memories[name] in self._audit.memories
 
     def run(self, inputs: Batch) -> Any:
         """What the model returns. It may write to the inputs."""
@@ -179,7 +181,8 @@ def _small_buffers(model: nn.Module) -> list[Tensor]:
 
 def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
     """The dictionaries in which a model's modules keep their attributes and tensors."""
-    return [space for part in model.modules() for space in (vars(part), part._parameters, part._buffers)]
+    parts = (part for part in model.modules() if not is_packed(part))  # Their attributes are their weights.
+    return [space for part in parts for space in (vars(part), part._parameters, part._buffers)]
 
 
 def _saved_namespaces(model: nn.Module) -> Namespaces:

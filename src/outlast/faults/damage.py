@@ -165,6 +165,8 @@ class Damage:
     def _after_load(self, module: nn.Module, _: object) -> None:
         """Compiled code runs no hook that could put the faults back later."""
         for site in (faults.site for faults in self._weights):
+            if site.write_back:
+                raise InputError(f"{site.name} is packed, and cannot be loaded while damaged.")
             for own in (getattr(module, name) for holder, name in site.holders if holder is module):
                 if (attrgetter(site.part)(own) if site.part else own) is not site.tensor:
                     raise InputError(f"{site.name} was replaced while damaged. Load it without `assign`.")

@@ -55,6 +55,9 @@ class OutputFaults:
 
     def corrupted(self, output: Tensor) -> Tensor:
         """A copy of the output, with the faults that are in force."""
+        if output.is_quantized:
+            codes = self.corrupted(output.int_repr())
+            return torch._make_per_tensor_quantized_tensor(codes, output.q_scale(), output.q_zero_point())
         result = output.clone(memory_format=torch.contiguous_format)
         places = result.view(len(result), -1) if self._axis is None else result.movedim(self._axis, -1)
         require_inside(f"the output of {self.name}", places.shape[-1], self.hits[: self.struck])

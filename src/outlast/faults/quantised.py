@@ -73,11 +73,12 @@ def _mark(sites: Sites, codes: str, scale: Any, zero_point: Any, axis: int | Non
         if name in sites:
             sites[name] = replace(sites[name], kind=kind)
     site, zero = sites[codes], sites[zero_point].tensor if zero_point in sites else zero_point
-    zeros = partial(_by_channel, zero, axis, site.tensor.ndim) if isinstance(zero, Tensor | int) else None
+    zeros = partial(by_channel, zero, axis, site.tensor.ndim) if isinstance(zero, Tensor | int) else None
     sites[codes] = replace(site, kind="weight" if site.tensor.ndim > 1 else "bias", zeros=zeros)
 
 
-def _by_channel(zero_point: Tensor | int, axis: int | None, axes: int) -> Tensor:
+def by_channel(zero_point: Tensor | int, axis: int | None, axes: int) -> Tensor:
+    """Zero points in a shape that broadcasts to codes of so many `axes`."""
     zeros = torch.as_tensor(zero_point)
     return zeros.reshape(()) if axis is None else zeros.reshape(-1, *[1] * (axes - 1 - axis % axes))
 

@@ -20,7 +20,7 @@ CHECK_BITS = "_ecc"
 type Sites = dict[str, Site]
 type Finder = Callable[[Any, Sites], Sites]
 
-_FINDERS: dict[str, Finder] = {}
+_FINDERS: dict[type | str, list[Finder]] = defaultdict(list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,8 @@ def register_sites(*classes: type | str) -> Callable[[Finder], Finder]:
     """
 
     def register(finder: Finder) -> Finder:
-        _FINDERS.update({each if isinstance(each, str) else each.__name__: finder for each in classes})
+        for each in classes:
+            _FINDERS[each].append(finder)
         return finder
 
     return register
@@ -84,7 +85,7 @@ def register_sites(*classes: type | str) -> Callable[[Finder], Finder]:
 
 def sites_of(model: nn.Module) -> Sites:
     """The model's sites, under every name that they go by, in the order of its state dict."""
-    import_module("outlast.faults.quantised")  # The built-in finders.
+    import_module("outlast.faults.packed")  # With it come all the built-in finders.
     found, alike = _in_module(model), defaultdict(list)
     for name, site in found.items():
         alike[_layout(site.tensor)].append(name)
@@ -165,7 +166,7 @@ def _in_tensor(tensor: Tensor, kind: str) -> Sites:
 
 def _revised(holder: object, found: Sites) -> Sites:
     for kind in reversed(type(holder).__mro__):
-        if finder := _FINDERS.get(kind.__name__):
+        for finder in (*_FINDERS.get(kind, ()), *_FINDERS.get(kind.__name__, ())):
             found = finder(holder, found)
     return found
 

@@ -19,7 +19,7 @@ from outlast.campaigns.graph.propagation import Propagator
 from outlast.campaigns.graph.trace import OperatorError, Value
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch
-from outlast.campaigns.workload import Workload
+from outlast.campaigns.workload import Workload, packed
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.tensors import memory_of
 from outlast.faults.records import Target
@@ -127,6 +127,7 @@ class GraphRoute:
         except OperatorError as error:
             raise Uncapturable(f"its recording fails on more rows: {error}", self.row_bytes) from error
         plain = self._workload.outputs(self._model_copy, backwards).flip(0)
-        if not self._trace.output.agrees(outputs, plain):
+        sample, agrees = packed(self._workload.sample), self._trace.output.agrees  # Of the user's own model.
+        if not (agrees(outputs, plain) and agrees(outputs[: len(sample)], sample[: len(outputs)])):
             reason = "its output changes when it is watched, or with the size or order of the batch"
             raise Uncapturable(reason, self.row_bytes)
