@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
@@ -15,9 +17,9 @@ from outlast.errors import InputError
 from outlast.examples import as_inputs
 from outlast.faults.hooks import GlobalHook
 from outlast.faults.outputs import OutputFaults
-from outlast.faults.records import Hits, Target, merged
+from outlast.faults.records import Hits, Target
 from outlast.faults.schedule import Schedule
-from outlast.faults.sites import CHECK_BITS, Sites, sites_of
+from outlast.faults.sites import CHECK_BITS, Site, Sites, sites_of
 from outlast.faults.targets import locate
 from outlast.faults.weights import WeightFaults
 from outlast.modules import run_over, uncompiled
@@ -191,15 +193,23 @@ def _backups(weights: Sequence[WeightFaults], sites: Sites) -> Iterator[WeightFa
 
     After training, an old word under new check bits would decode to nonsense.
     """
-    coded: dict[str, list[Hits]] = {}
-    for faults in weights:
-        if (name := faults.name.removesuffix(CHECK_BITS)) in sites and name + CHECK_BITS in sites:
-            coded.setdefault(name, []).append(faults.hits)
-    for name, hits in coded.items():
-        struck = merged(hits, [0] * len(hits))
-        harmless = Hits(len(struck))
-        harmless["time"], harmless["index"] = struck["time"], struck["index"]
-        yield from (WeightFaults(sites[each], harmless) for each in (name, name + CHECK_BITS))
+    struck = {faults.name: faults.hits for faults in weights}
+    for name in dict.fromkeys(name.removesuffix(CHECK_BITS) for name in struck):
+        if (words := sites.get(name)) and (checks := sites.get(name + CHECK_BITS)):
+            size = words.tensor.numel()
+            lanes = 1 if size == checks.size else 8 // words.tensor.itemsize  # Words to a check byte.
+            on_words, on_checks = (struck.get(each.name, Hits(0)) for each in (words, checks))
+            times = np.concatenate([on_words["time"], on_checks["time"]])
+            blocks = np.concatenate([on_words["index"] // lanes, on_checks["index"]])
+            yield _backup(checks, times, blocks)
+            members = (blocks[:, None] * lanes + np.arange(lanes)).ravel()
+            yield _backup(words, times.repeat(lanes)[members < size], members[members < size])
+
+
+def _backup(site: Site, times: NDArray[Any], index: NDArray[Any]) -> WeightFaults:
+    order, harmless = times.argsort(kind="stable"), Hits(len(times))
+    harmless["time"], harmless["index"] = times[order], index[order]
+    return WeightFaults(site, harmless)
 
 
 _IN_FORCE: list[Damage] = []

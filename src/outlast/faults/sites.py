@@ -143,6 +143,9 @@ def _in_module(module: nn.Module) -> Sites:
         if tensor is not None:
             for part, site in _in_tensor(tensor, _kind(name, tensor)).items():
                 found[f"{name}.{part}" if part else name] = replace(site, holders=((module, name),))
+    for name in [name for name in found if "." in name]:  # An attribute's name can hold no dot.
+        if checks := found.pop(name.replace(".", "_") + CHECK_BITS, None):
+            found[name + CHECK_BITS] = checks
     for name, value in vars(module).items():
         if isinstance(value, torch.ScriptObject):
             found[name] = Site("weight", torch.empty(0), None)
