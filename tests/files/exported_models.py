@@ -120,7 +120,7 @@ def by_onnxruntime(path, inputs, batch=None):
     names = [each.name for each in session.get_inputs()]
     pieces = zip(*(each.split(batch) for each in inputs), strict=True) if batch else [inputs]
     feeds = ({name: each.numpy() for name, each in zip(names, piece, strict=True)} for piece in pieces)
-    return torch.cat([torch.from_numpy(session.run(None, feed)[0]) for feed in feeds])
+    return torch.cat([torch.atleast_1d(torch.from_numpy(session.run(None, feed)[0])) for feed in feeds])
 
 
 def pt2e(model, inputs, per_channel=True):

@@ -40,6 +40,13 @@ def test_float_models_take_any_rows_at_once(tmp_path, kind, batch, dynamo):
     assert all(each.is_floating_point() for each in loaded.state_dict().values())
 
 
+def test_one_row_of_any_length_runs_row_by_row(tmp_path):
+    model, (ids, mask) = example("bert")
+    lengths = {name: {1: "tokens"} for name in ("input0", "input1")}
+    loaded = outlast.load(write_onnx(tmp_path / "net.onnx", model, (ids, mask), dynamic_axes=lengths))
+    assert_close(loaded(ids[:, :4], mask[:, :4]), model(ids[:, :4], mask[:, :4]), atol=2e-5, rtol=1e-4)
+
+
 def quantised(folder, kind, form, per_channel, batch):
     quantization = pytest.importorskip("onnxruntime.quantization")
     model, inputs = example(kind, rows=8)

@@ -43,6 +43,7 @@ _MODEL = (
     "file.py:function, package.module:function, hf:NAME, a Hugging Face folder, an .onnx or .pt2 file, or a "
     "saved model."
 )
+_NORMALISE = "Normalise images for --model: imagenet, or MEANS/DEVIATIONS such as 0.5/0.25."
 _FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit."
 _OUT = "Where to write; by default a new folder in outlast-results."
 
@@ -76,11 +77,16 @@ class Source:
     weights: Annotated[
         Path | None, option(SOURCE, "FILE", "Weights for --model: safetensors or a state dict.")
     ] = None
+    normalise: Annotated[str | None, option(SOURCE, "HOW", _NORMALISE)] = None
     device: Annotated[str, option(SOURCE, "NAME", "cpu, cuda, cuda:1 and so on.")] = "cpu"
 
     def __post_init__(self) -> None:
         if self.weights is not None and self.model is None:
             raise InputError("--weights needs --model, which builds the network that they belong to.")
+        if self.normalise is not None and self.model is None:
+            raise InputError(
+                "--normalise needs --model. A network that Outlast trains scales its own inputs."
+            )
 
     def request(self, prediction: str | None = None, tolerance: float | None = None) -> Request:
         """The task and the metric, from their names or from the user's code."""
@@ -110,6 +116,7 @@ class Source:
             ignore=self.ignore or (),
             model=model,
             drop_incomplete=self.drop_incomplete,
+            normalise=self.normalise,
         )
         for note in dataset.notes:
             tell(note)

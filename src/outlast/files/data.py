@@ -11,11 +11,14 @@ import torch
 from torch import nn
 
 from outlast import batches
+from outlast.cluster.cluster import first_member
 from outlast.errors import InputError, listing, require_choice
 from outlast.examples import as_inputs
 from outlast.files import arrays, hub
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.embedded import EMBEDDED
+from outlast.files.exported.program import Program
+from outlast.files.normalising import normalised
 from outlast.files.tables import SUFFIXES
 from outlast.files.tabular import read_table
 from outlast.files.targets import Expected
@@ -34,6 +37,7 @@ def load_data(
     ignore: Sequence[str] = (),
     model: nn.Module | None = None,
     drop_incomplete: bool = False,
+    normalise: str | None = None,
 ) -> Dataset:
     """Read an embedded set, a table or DataFrame, an .npz or IDX file, a folder of images, or lines of text.
 
@@ -45,6 +49,8 @@ def load_data(
         ignore: Columns or arrays to leave out.
         model: The data is read as this model expects, and is checked against it.
         drop_incomplete: Leave out a table's rows that lack a value. By default they are refused.
+        normalise: For images: "imagenet", or means and deviations such as "0.5/0.25" or, by channel,
+            "0.5,0.4,0.3/0.2,0.2,0.2".
 
     >>> data = load_data("iris")
     >>> len(data), data.task, data.classes
@@ -56,7 +62,7 @@ def load_data(
     ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
     target = None if target is None else str(target)
     data = _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
-    return replace(data, named_task=task)
+    return replace(_with_normalisation(data, normalise, source, model), named_task=task)
 
 
 def load_alike(
@@ -69,7 +75,20 @@ def load_alike(
     are_indices = other.classes == tuple(map(str, range(len(other.classes))))
     if model is not None and not (expected.classes or are_indices):
         expected = replace(expected, classes=other.classes)
-    return replace(_load(source, None, [], model, expected), named_task=other.named_task)
+    data = _with_normalisation(_load(source, None, [], model, expected), other.normalised, source, model)
+    return replace(data, named_task=other.named_task)
+
+
+def _with_normalisation(data: Dataset, how: str | None, source: Any, model: nn.Module | None) -> Dataset:
+    is_folder = isinstance(source, str | os.PathLike) and source not in EMBEDDED and Path(source).is_dir()
+    if how is None:
+        if is_folder and model is not None and isinstance(first_member(model), Program):
+            hint = "Images are not normalised. If the model needs it, pass --normalise, such as imagenet."
+            return replace(data, notes=(*data.notes, hint))
+        return data
+    if is_folder and hub.origin(model) is not None:
+        raise InputError("The model's own image processor normalises its images. Leave out --normalise.")
+    return normalised(data, how)
 
 
 def _load(

@@ -12,7 +12,7 @@ from outlast.batches import Batch
 from outlast.errors import InputError, require_between
 from outlast.examples import Loaded
 
-_SCHEMA = "outlast_schema"
+SCHEMA_ATTRIBUTE = "outlast_schema"
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Schema:
     def attach(self, model: nn.Module) -> None:
         """Record this on a model, as plain values, so that the model does not come to need Outlast."""
         columns = tuple((column.name, column.categories) for column in self.columns)
-        setattr(model, _SCHEMA, (columns, self.target, self.classes))
+        setattr(model, SCHEMA_ATTRIBUTE, (columns, self.target, self.classes))
 
     @staticmethod
     def of(model: nn.Module | None) -> Schema | None:
         """What is recorded on a model, or on a model inside it."""
         for module in model.modules() if model is not None else ():
-            if _SCHEMA in vars(module):
-                columns, target, classes = vars(module)[_SCHEMA]
+            if SCHEMA_ATTRIBUTE in vars(module):
+                columns, target, classes = vars(module)[SCHEMA_ATTRIBUTE]
                 return Schema(tuple(Column(*column) for column in columns), target, classes)
         return None
 
@@ -50,7 +50,8 @@ class Schema:
 class Dataset(Loaded):
     """Unscaled inputs, with class indices or a row of real numbers as targets, or none.
 
-    `notes` states every choice that was made in reading it. `named_task` is the task, if the user named it.
+    `notes` states every choice that was made in reading it. `named_task` is the task, if the user named it,
+    and `normalised` how its images were.
     """
 
     inputs: Batch
@@ -58,6 +59,7 @@ class Dataset(Loaded):
     schema: Schema = Schema()
     notes: tuple[str, ...] = ()
     named_task: str | None = None
+    normalised: str | None = None
 
     def __len__(self) -> int:
         return batches.count(self.inputs)

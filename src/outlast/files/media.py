@@ -13,9 +13,12 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from outlast.batches import Batch
+from outlast.cluster.cluster import first_member
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Dataset, Schema
+from outlast.files.exported.program import Program
+from outlast.files.exported.steps import Input
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.text import TextColumn, read_utf8
 from outlast.memory_limits import require_memory
@@ -35,8 +38,13 @@ def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, la
         inputs, how = _processed(paths, origin)
         notes += how
     else:
-        inputs = torch.from_numpy(_stacked(paths))
+        shape = _declared_shape(model)
+        inputs = torch.from_numpy(_stacked(paths, shape))
         notes.append(f"Images are read as {_size(inputs[0])} values from 0 to 1.")
+        if shape is not None:
+            notes.append(
+                "That is the model's size. Any other is scaled to cover it, and cropped at the centre."
+            )
 
     loose = [path for path in images if len(path.parts) == 1]
     if len(loose) == len(images) or not labelled:
@@ -111,11 +119,31 @@ def _padded(images: Sequence[Tensor]) -> Tensor:
     return batch
 
 
-def _stacked(paths: Sequence[Path]) -> NDArray[Any]:
+def _declared_shape(model: nn.Module | None) -> list[int] | None:
+    """The channels, height and width of the images that an exported model takes, if it fixes them."""
+    member = None if model is None else first_member(model)
+    match member.declared_inputs() if isinstance(member, Program) else []:
+        case [Input(shape=[_, 1 | 3 as channels, int(height), int(width)])]:
+            return [channels, height, width]
+    return None
+
+
+def _fitted(image: Image.Image, channels: int, height: int, width: int) -> NDArray[np.float32]:
+    """Each channel is resized as floats, which keeps the depth of a 16-bit image."""
+    pixels = _pixels(image.convert("L") if channels == 1 and not image.mode.startswith(("I", "F")) else image)
+    if pixels.shape[1:] != (height, width):
+        planes = (
+            ImageOps.fit(Image.fromarray(each), (width, height), Image.Resampling.BILINEAR) for each in pixels
+        )
+        pixels = np.stack([np.asarray(plane) for plane in planes])
+    return np.broadcast_to(pixels, (channels, height, width))
+
+
+def _stacked(paths: Sequence[Path], shape: list[int] | None) -> NDArray[Any]:
     """[images, channels, height, width]. Among colour images, a grey one fills every channel."""
     stack = np.empty((len(paths), 0), np.float32)
     for row, path in enumerate(paths):
-        image = _pixels(_opened(path))
+        image = _pixels(_opened(path)) if shape is None else _fitted(_opened(path), *shape)
         if row:
             _require_alike(path, image, paths[0], stack[0])
         if len(image) > stack.shape[1]:  # The first image, or the first in colour.

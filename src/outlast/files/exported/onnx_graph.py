@@ -100,7 +100,8 @@ class Translation:
         if kind == "Constant":
             self._add_constant(node)
         elif kind in _MEASURES:
-            self._add_sizes(node, [self._as_tensor(node.inputs[0])])
+            (name,) = node.inputs
+            self._add_sizes(node, [self._numbers[name] if name in self._numbers else self._as_tensor(name)])
         elif f"onnx.{kind}" not in FUNCTIONS:
             self.refused.add(kind)
         elif self._is_on_sizes(node):

@@ -42,6 +42,31 @@ def einsum(*weight: Tensor, equation: str) -> Tensor:
     return torch.einsum(equation, *weight)
 
 
+@register("onnx.Attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: Literal[0] = 0,
+) -> Tensor:
+    def by_head(x: Tensor, heads: int | None) -> Tensor:
+        return x if x.ndim == 4 else torch.unflatten(x, 2, (heads or 1, -1)).transpose(1, 2)
+
+    parts = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
+    if is_causal and mask is not None:  # PyTorch takes only one of the two.
+        later = torch.ones(parts[0].shape[2], parts[1].shape[2], dtype=torch.bool, device=mask.device).triu(1)
+        mask, is_causal = torch.where(later, False if mask.dtype == torch.bool else -math.inf, mask), 0
+    mixed = F.scaled_dot_product_attention(*parts, mask, 0.0, bool(is_causal), scale=scale, enable_gqa=True)
+    return mixed if query.ndim == 4 else mixed.transpose(1, 2).flatten(2)
+
+
 class _Window:
     """A kernel that slides over an input, with the padding `before` and `after` each axis."""
 

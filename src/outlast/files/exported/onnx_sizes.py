@@ -1,5 +1,6 @@
 """ONNX's arithmetic on shapes, done on Python numbers. In tensors, it would pass for data in a trace."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,13 @@ type Array = NDArray[Any]
 
 
 @register("sizes.Shape")
-def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> list[int]:
-    return list(x.shape[start:end])
+def shape(x: Any, *, start: int = 0, end: int | None = None) -> list[int]:
+    return list(np.shape(x)[start:end])
 
 
 @register("sizes.Size")
-def size(x: Tensor) -> int:
-    return x.numel()
+def size(x: Any) -> int:
+    return math.prod(np.shape(x))
 
 
 @register("outlast.tensor")
