@@ -1,7 +1,7 @@
 """A tree of modules as JSON values and tensors, and back.
 
-A description can name only PyTorch's layers and functions, and Outlast's modules. Any other module
-is taken from a model that the caller built (or from a Hugging Face configuration), and then filled in.
+A description can name only PyTorch's layers and operators, torchao's tensors and Outlast's modules. Any other
+module is taken from a model that the caller built (or a Hugging Face configuration), and then filled in.
 """
 
 import importlib
@@ -10,18 +10,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from outlast.copying import copied
 from outlast.errors import InputError, listing
 from outlast.files import hub
+from outlast.files.dataset import SCHEMA_ATTRIBUTE
 from outlast.files.exported.program import Routine
 from outlast.files.exported.steps import ByRow, Input, Layout, PerRow, Step, Value
+from outlast.files.fx_graphs import graph_of, is_export_machinery, routine_of
+from outlast.files.packed import FORMS, inner_tensors, is_packed, is_torchao_tensor
 from outlast.hardening.clamps import guards_of
 from outlast.modules import is_altered
 
-_TRUSTED = ("torch.nn.modules.", "outlast.")
+_QUANTISED = "torch.ao.nn."
+_TRUSTED = ("torch.nn.modules.", _QUANTISED, "outlast.")
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "list": list, "set": set, "Size": torch.Size}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 _RECORDS: dict[str, type] = {
@@ -33,6 +37,7 @@ _CONTENTS = ("training", "_parameters", "_buffers", "_non_persistent_buffers_set
 _BOOKKEEPING = frozenset(vars(nn.Module())).difference(_CONTENTS) | {
     "_flat_weight_refs",
     "_compiled_call_impl",
+    "extra_repr",
     hub.CAPTURING_FLAG,
 }
 
@@ -42,10 +47,19 @@ class _OpaqueError(Exception):
 
 
 def unsavable(model: nn.Module) -> list[str]:
-    """The entries of a state dict that are no plain parameters or buffers."""
+    """The entries of a state dict that no file can hold."""
     own = set(map(id, (*model.parameters(), *model.buffers())))
-    state = model.state_dict(keep_vars=True)
-    return [name for name, value in state.items() if id(value) not in own or not _is_plain(value)]
+
+    def is_savable(name: str, value: Any) -> bool:
+        if id(value) in own:
+            return _is_plain(value) or is_packed(value)
+        # PyTorch's quantised layers make their entries from attributes, which are saved instead.
+        holder = modules.get(name.rpartition(".")[0])
+        parts = vars(holder).values() if type(holder).__module__.startswith(_QUANTISED) else None
+        return parts is not None and all(is_packed(p) for p in parts if isinstance(p, torch.ScriptObject))
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    return [name for name, value in model.state_dict(keep_vars=True).items() if not is_savable(name, value)]
 
 
 class ArchitectureWriter:
@@ -55,17 +69,25 @@ class ArchitectureWriter:
         self._model = model
         self.tensors: dict[str, Tensor] = {}
         named = [*model.named_parameters(), *model.named_buffers()]
-        self._tensor_names = {id(tensor): name for name, tensor in named}
+        for name, tensor in named:  # The list grows, so tensors within those within are found too.
+            if is_torchao_tensor(tensor):
+                named += [(f"{name}.{part}", each) for part, each in inner_tensors(tensor).items()]
+        self._tensor_names = {id(tensor): name for name, tensor in reversed(named)}
+        self._parts: list[Any] = []  # Kept alive, so that their ids stay theirs.
         self._module_names = {id(module): name for name, module in model.named_modules()}
         self._storages: set[int] = set()
         if packed := unsavable(model):
-            raise InputError(f"Cannot save {listing(packed, 5)}: they are packed, sparse or hold no values.")
+            raise InputError(f"Cannot save {listing(packed, 5)}: they are sparse, opaque or hold no values.")
 
     def describe(self) -> dict[str, Any]:
         """Every module by name, parents first."""
         return {name: self._module(module) for name, module in self._model.named_modules()}
 
     def _module(self, module: nn.Module) -> dict[str, Any]:
+        if is_export_machinery(module):
+            return self._module(nn.Module().train(module.training))
+        if not _hooks(module) and not _has_own_forward(module) and (routine := routine_of(module)):
+            return self._graph_module(module, routine)
         kind, attributes = type(module), {}
         is_whole = _trusted_class(kind.__module__, kind.__name__) is kind and not _hooks(module)
         for name, value in vars(module).items():
@@ -78,6 +100,11 @@ class ArchitectureWriter:
         if hub.is_pretrained(module) and not any(map(_has_own_forward, module.modules())):
             described["transformers"] = hub.recipe(module)
         return described | ({"from": kind.__module__} if is_whole else {"hooks": _hooks(module)})
+
+    def _graph_module(self, module: nn.Module, routine: Routine) -> dict[str, Any]:
+        kept = {*_CONTENTS, *routine.held.values(), SCHEMA_ATTRIBUTE}
+        attributes = {name: self._value(value) for name, value in vars(module).items() if name in kept}
+        return {"class": type(module).__name__, "attributes": attributes, "graph": self._value(routine)}
 
     def _value(self, value: Any) -> Any:
         kind = type(value)
@@ -92,12 +119,21 @@ class ArchitectureWriter:
             return [kind.__name__, {name: self._value(item) for name, item in vars(value).items()}]
         if kind in _CONSTANTS:
             return [kind.__name__, str(value).removeprefix("torch.")]
+        if kind is torch.device and value.type == "cpu":
+            return ["device", "cpu"]
         if _is_plain(value):
             return ["tensor", [self._tensor(value), kind is nn.Parameter, value.requires_grad]]
         if id(value) in self._module_names:
             return ["module", self._module_names[id(value)]]
         if callable(value) and _function(getattr(value, "__name__", "")) is value:
             return ["function", value.__name__]
+        return self._packed(value)
+
+    def _packed(self, value: Any) -> Any:
+        for name, form in FORMS.items():
+            if form.fits(value):
+                self._parts.append(parts := form.parts(value))
+                return [name, [self._value(part) for part in parts]]
         raise _OpaqueError
 
     def _tensor(self, tensor: Tensor) -> str:
@@ -118,6 +154,7 @@ class ArchitectureReader:
         self._modules: dict[str, nn.Module] = {}
         # The user's code may hold on to a spare's layers and tensors, so those are filled, and not replaced.
         self._homes: dict[str, Tensor] = {}
+        self._packed: dict[str, Any] = {}  # By description, so that tied weights stay one object.
 
     def build(self, description: dict[str, Any]) -> nn.Module:
         """The model."""
@@ -137,6 +174,9 @@ class ArchitectureReader:
             vars(module).update(state)
             if isinstance(module, nn.RNNBase):
                 module._init_flat_weights()
+        for name, described in description.items():
+            if isinstance(module := self._modules[name], fx.GraphModule) and "graph" in described:
+                module.graph = graph_of(self._value(described["graph"]), module)
         return self._modules[""]
 
     def _value(self, described: Any) -> Any:
@@ -147,10 +187,20 @@ class ArchitectureReader:
                 return _COLLECTIONS[kind]([self._value(item) for item in items])
             case [kind, pairs] if kind in _MAPPINGS:
                 return _MAPPINGS[kind]((self._value(key), self._value(item)) for key, item in pairs)
+        return self._object(described)
+
+    def _object(self, described: Any) -> Any:
+        match described:
             case [kind, fields] if kind in _RECORDS:
                 return _RECORDS[kind](**{name: self._value(item) for name, item in fields.items()})
             case ["dtype" | "layout" | "memory_format", name] if type(vars(torch).get(name)) in _CONSTANTS:
                 return vars(torch)[name]
+            case ["device", "cpu"]:
+                return torch.device("cpu")
+            case [kind, parts] if kind in FORMS:
+                if (key := repr(described)) not in self._packed:
+                    self._packed[key] = FORMS[kind].build(*map(self._value, parts))
+                return self._packed[key]
             case ["tensor", [name, is_parameter, requires_grad]]:
                 return self._tensor(name, is_parameter, requires_grad)
             case ["module", name]:
@@ -214,6 +264,9 @@ def _by_class(model: nn.Module | None) -> dict[str, list[nn.Module]]:
 
 def _blank(name: str, described: dict[str, Any], spares: _Spares, held: nn.Module | None) -> nn.Module:
     """The module to fill in. `held` is what its parent, if that is a spare, has in its place."""
+    if "graph" in described:
+        spares.skip(described["class"])
+        return fx.GraphModule(nn.Module(), fx.Graph())
     if "from" in described:
         if (kind := _trusted_class(described["from"], described["class"])) is None:
             raise ValueError(f"{described['from']}.{described['class']} is no module of PyTorch or Outlast")
@@ -250,7 +303,9 @@ def _function(name: str) -> Any:
 def _hooks(module: nn.Module) -> int:
     """The number of the user's own hooks."""
     hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-    return sum(not hub.is_capturing_hook(hook) for hook in hooks) - len(guards_of(module))
+    return sum(not (hub.is_capturing_hook(hook) or is_export_machinery(hook)) for hook in hooks) - len(
+        guards_of(module)
+    )
 
 
 def _has_own_forward(module: nn.Module) -> bool:

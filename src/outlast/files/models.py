@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
@@ -21,8 +22,9 @@ from outlast.checksums import read_checked
 from outlast.errors import InputError, listing
 from outlast.files import hub, saved
 from outlast.files.exported.reading import is_exported
+from outlast.files.packed import is_torchao_tensor
 from outlast.files.unpickling import tensors_only
-from outlast.modules import seeded
+from outlast.modules import seeded, set_mode
 
 # Where training scripts tend to put the state dict in a checkpoint.
 _NESTED = ("state_dict", "model_state_dict", "model")
@@ -44,7 +46,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> nn.M
         _assign(model, _read_weights(Path(weights)), Path(weights))
     for part in filter(hub.is_pretrained, model.modules()):
         hub.declare_padding(part)
-    return model.eval()
+    return set_mode(model, training=False)
 
 
 def as_device(name: str) -> torch.device:
@@ -158,9 +160,12 @@ def _assign(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
     own = model.state_dict(keep_vars=True)
     for wrapper in ("_orig_mod.", "module.", "_orig_mod."):  # Left by torch.compile and DataParallel.
         if all(name.startswith(wrapper) and name not in own for name in state):
-            state = {name.removeprefix(wrapper): value for name, value in state.items()}
+            state = _without_prefix(state, wrapper)
     try:
+        _adopt_torchao_weights(model, state)
         missing, unknown = model.load_state_dict(state, strict=False)
+    except KeyError as error:  # From a quantised layer, which looks its entries up unchecked.
+        raise InputError(f"{path} does not fit the model. It lacks: {error.args[0]}.") from error
     except RuntimeError as error:
         raise InputError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
     # safetensors keeps one name for tied weights.
@@ -171,3 +176,23 @@ def _assign(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
             f"{path} does not fit the model. It lacks: {listing(missing, 8) or 'nothing'}. "
             f"The model has no place for: {listing(unknown, 8) or 'nothing'}."
         )
+
+
+def _without_prefix(state: Mapping[str, Tensor], prefix: str) -> Mapping[str, Tensor]:
+    renamed = OrderedDict((name.removeprefix(prefix), value) for name, value in state.items())
+    # Quantised layers choose how to read their entries by the versions that are recorded here.
+    versions = getattr(state, "_metadata", {})
+    vars(renamed)["_metadata"] = {
+        f"{name}.".removeprefix(prefix)[:-1]: each for name, each in versions.items()
+    }
+    return renamed
+
+
+def _adopt_torchao_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """They take the place of the model's own, so the code that builds it need not quantise it."""
+    adopted: dict[int, nn.Parameter] = {}
+    for name, own in list(model.named_parameters(remove_duplicate=False)):
+        if is_torchao_tensor(weight := state.get(name)) and weight is not None and weight.shape == own.shape:
+            owner, _, attribute = name.rpartition(".")
+            parameter = adopted.setdefault(id(weight), nn.Parameter(weight, requires_grad=False))
+            setattr(model.get_submodule(owner), attribute, parameter)

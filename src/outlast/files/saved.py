@@ -20,7 +20,7 @@ VERSION = 3
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], data: Dataset | None = None) -> None:
-    """Write a model, a hardened one or a cluster, with a checksum.
+    """Write a model, which may be quantised, hardened or a cluster, with a checksum.
 
     Args:
         model: What to save.
@@ -71,12 +71,21 @@ def load(path: str | os.PathLike[str], like: nn.Module | None = None) -> nn.Modu
         header = json.loads(metadata["outlast"])
         require_format(path, metadata, header["version"], VERSION)
         model = ArchitectureReader(tensors, like).build(header["model"])
-        stored = model.state_dict()
-        attach(model, header["protections"])
-        model.load_state_dict(stored)  # The check bits as they were saved, faults and all.
+        if header["protections"]:
+            stored = model.state_dict()
+            attach(model, header["protections"])
+            model.load_state_dict(stored)  # The check bits as they were saved, faults and all.
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, ImportError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        ImportError,
+        SyntaxError,
+    ) as error:
         raise InputError(f"The description of the model in {path} is damaged: {error!r}") from error
     return model
 

@@ -11,6 +11,13 @@ import torch
 from outlast.errors import InputError
 
 
+def import_torchao() -> None:
+    """Load torchao's tensor classes, if it is installed. That is slow, so it waits until a file names one."""
+    for module in ("torchao.quantization", "torchao.prototype.quantization.int4"):
+        with suppress(ImportError):
+            importlib.import_module(module)
+
+
 def tensors_only(file: Path | IO[bytes], name: str) -> Any:
     """Tensors, torchao's among them, in plain containers on the CPU."""
     try:
@@ -19,8 +26,7 @@ def tensors_only(file: Path | IO[bytes], name: str) -> Any:
         except pickle.UnpicklingError as error:
             if "torchao" not in str(error):
                 raise
-        with suppress(ImportError):  # It tells PyTorch which of its classes are safe, but is slow to import.
-            importlib.import_module("torchao.quantization")
+        import_torchao()  # It tells PyTorch which of its classes are safe.
         if not isinstance(file, Path):
             file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=True)

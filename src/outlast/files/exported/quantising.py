@@ -1,11 +1,10 @@
 """Between numbers and their integer codes, in elementwise operators that a campaign can trace."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from outlast.files.exported.registry import register
+from outlast.files.packed import inner_tensors
 
 
 def along(values: Tensor, axis: int | None, like: Tensor) -> Tensor:
@@ -56,7 +55,6 @@ def quantise(
 
 
 @register("outlast.inner")
-def inner(weight: Any, name: str) -> Tensor:
+def inner(weight: Tensor, name: str) -> Tensor:
     """A part of one of torchao's tensors, such as its codes."""
-    parts: dict[str, Tensor] = {each: getattr(weight, each) for each in weight.__tensor_flatten__()[0]}
-    return parts[name]
+    return inner_tensors(weight)[name]
