@@ -114,7 +114,7 @@ def _code_is_enough(model: nn.Module, context: Context) -> bool:
     wear = context.wear
     if isinstance(wear, Schedule):  # One chip is scored exactly.
         return True
-    rate = wear.expected(model, context.horizon) / wear.components(model)
+    rate = min(wear.expected(model, context.horizon) / wear.components(model), 1)
     layouts, chosen = LAYOUTS[SpareBits.name], context.parameters(model).values()
     return sum(each.numel() * layouts[each.dtype].chance_misled(rate) for each in chosen) < _MISLED_WORDS
 

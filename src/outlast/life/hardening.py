@@ -66,7 +66,7 @@ class _Workshop:
             self._scorer_for = partial(scorer_for, task=self._task, rows=Examples(pilot, None))
             self._drop = DROP if task.has_metric else service.drop
         components, scorer = wear.components(network), self._scorer_for(network)
-        at_horizon = wear.expected(network, service.horizon) / components
+        at_horizon = min(wear.expected(network, service.horizon) / components, 1)  # Upsets can recur.
         drop = service.drop if scorer.task.has_metric else DISAGREEMENT
         fatal = fatal_share(wear, service.horizon, network, scorer, drop, at_horizon)
         shares = (max(min(lives * fatal, at_horizon), 1 / components) for lives in _LIVES_TRAINED_FOR)
