@@ -5,16 +5,15 @@ import torch
 
 import outlast
 from outlast import batches
-from outlast.campaigns.activations import activations
 from outlast.campaigns.population import Population
-from outlast.campaigns.workload import Workload
+from outlast.campaigns.workload import transient_outputs
 from outlast.modules import forward, in_mode
 
 SERIAL = outlast.Jobs(workers=1)
 
 
 def faulty_outputs(model, x, schedule):
-    """The healthy outputs, and those under each fault alone, by `damage` and the model's own forward."""
+    """The healthy outputs, and those under each injection alone, by `damage` and the model's own forward."""
 
     def outputs():
         with in_mode(model, training=False), torch.no_grad():
@@ -22,8 +21,11 @@ def faulty_outputs(model, x, schedule):
         return output if isinstance(output, torch.Tensor) else next(iter(output.values()))
 
     healthy, faulty = outputs(), []
-    for place in range(len(schedule)):
-        with outlast.damage(model, schedule[[place]]) as damaged:
+    injections = {}
+    for row, number in enumerate(schedule.failures["injection"].tolist()):
+        injections.setdefault(number if number >= 0 else -1 - row, []).append(row)
+    for rows in injections.values():
+        with outlast.damage(model, schedule[rows]) as damaged:
             damaged.advance()
             faulty.append(outputs())
     return healthy, torch.stack(faulty)
@@ -34,7 +36,7 @@ def assert_as_in_the_loop(model, x, schedule, route="graph", tie=1e-5, **options
     healthy, faulty = faulty_outputs(model, x, schedule)
 
     def any_in_row(mask):
-        return mask.reshape(len(schedule), len(healthy), -1).any(-1).cpu().numpy()
+        return mask.reshape(len(faulty), len(healthy), -1).any(-1).cpu().numpy()
 
     def ties(scores):
         first, second = scores.double().topk(2).values.unbind(-1)
@@ -53,7 +55,7 @@ def assert_as_in_the_loop(model, x, schedule, route="graph", tie=1e-5, **options
 def some_faults(model, x, fault, on="parameters", count=40, seed=0, match=()):
     """Faults spread evenly over tensors, so that the small ones are struck too."""
     if on == "activations":
-        groups, _ = activations(Workload.checked(model, x, None, outlast.Classification()))
+        groups = transient_outputs(model, x, outlast.Classification(), outlast.Wear(fault, on)).layers
     else:
         groups = outlast.Wear(fault, on, match=match).groups(model)
     population, rng = Population(outlast.Wear(fault), groups), np.random.default_rng(seed)

@@ -34,8 +34,33 @@ def test_sweep(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("words", "fault"),
+    [
+        (("--burst", "1:3,2:1", "--interleave", 4), outlast.Burst({1: 0.75, 2: 0.25}, 4)),
+        (("--fault", "burst", "--interleave", 2), outlast.Burst({1: 90, 2: 9, 3: 1}, 2)),
+        (("--fault", "dead", "--block", "row"), outlast.Block("dead", (1, None))),
+        (
+            ("--bits", 30, "--block", "2x4", "--on", "activations"),
+            outlast.Block(outlast.BitFlip([30]), (2, 4)),
+        ),
+    ],
+)
+def test_options_make_bursts_and_blocks(words, fault, tmp_path):
+    assert run("assess", "iris", *words, "--budget", 50, "--out", tmp_path)["settings"]["fault"] == repr(
+        fault
+    )
+
+
+@pytest.mark.parametrize(
     "words",
-    [("assess", "--bits", "top"), ("assess", "--fault", "dead", "--bits", "3"), ("sweep", "--rates", "1%")],
+    [
+        ("assess", "--burst", "two"),
+        ("assess", "--block", "3"),
+        ("sweep", "--interleave", "2"),
+        ("assess", "--bits", "top"),
+        ("assess", "--fault", "dead", "--bits", "3"),
+        ("sweep", "--rates", "1%"),
+    ],
 )
 def test_a_bad_option_is_named(words):
     with pytest.raises(outlast.InputError, match=words[-2]):

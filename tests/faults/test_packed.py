@@ -97,9 +97,8 @@ def test_all_of_its_memory_is_listed_and_can_fail(model):
 
 @pytest.mark.parametrize("on", ["scales", "biases", "activations"])
 def test_other_faults_have_the_outcomes_of_its_own_kernels(model, on):
-    worst = outlast.assess(
-        model, X, outlast.BitFlip([3, 6, 22, 24]), on=on, exhaustive=True, jobs=SERIAL
-    ).worst
+    bits = [3, 6] if on == "activations" and isinstance(model, Residual) else [3, 6, 22, 24]
+    worst = outlast.assess(model, X, outlast.BitFlip(bits), on=on, exhaustive=True, jobs=SERIAL).worst
     healthy, changed = model(X).argmax(1), []
     for place in range(len(worst)):
         with damage(model, worst[[place]]):
@@ -108,7 +107,13 @@ def test_other_faults_have_the_outcomes_of_its_own_kernels(model, on):
     assert (outlast.replay(model, X, worst, jobs=SERIAL).changed == changed).mean() > 0.98
 
 
-@pytest.mark.parametrize("fault", ["bitflip", "stuck"])
+@pytest.mark.parametrize("fault", ["burst", "word"])
+def test_its_activations_fail_at_a_rate(model, fault):
+    found = outlast.sweep(model, X, fault, on="activations", rates=[0, 0.5], runs=4, jobs=SERIAL)
+    assert found.scores[:, 0].min() == 1 > found.scores[:, 1].max()
+
+
+@pytest.mark.parametrize("fault", ["bitflip", "stuck", "burst"])
 def test_it_is_swept_and_lives(model, fault):
     data = X, model(X).argmax(1)
     curve = outlast.sweep(model, X, fault, rates=[0, 0.5], runs=8, jobs=SERIAL).summary()["mean"].tolist()

@@ -13,20 +13,21 @@ from outlast.faults.kinds import KINDS, PRESETS
 
 @pytest.mark.parametrize("fault", PRESETS)
 def test_a_saved_schedule_comes_back_exactly(fault, tmp_path):
-    schedule = Wear(fault, ("links", "nodes"), Exactly(20)).sample(nn.Linear(5, 5), horizon=7)
+    schedule = Wear(fault, ("links", "nodes"), Exactly(20)).sample(nn.Linear(5, 20), horizon=7)
     schedule.save(tmp_path / "failures.csv")
     assert Schedule.load(tmp_path / "failures.csv") == schedule
 
 
 def test_every_kind_of_fault_has_a_preset_for_the_contract_tests():
     built_in = {name for name, kind in KINDS.items() if kind.__module__.startswith("outlast.")}
-    frames = [Wear(fault, when=Exactly(20)).sample(nn.Linear(5, 5)).to_frame() for fault in PRESETS]
+    frames = [Wear(fault, when=Exactly(20)).sample(nn.Linear(5, 20)).to_frame() for fault in PRESETS]
     assert set(pd.concat(frames).fault) == built_in - {"stuck"}
 
 
-def test_format_1_opens(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_older_formats_open(tmp_path, version):
     (tmp_path / "old.csv").write_text(
-        "# outlast schedule, format 1\ntime,tensor,index,fault,bit,value,timescale,site\n"
+        f"# outlast schedule, format {version}\ntime,tensor,index,fault,bit,value,timescale,site\n"
         "1.5,weight,3,stuck,,-0.25,,weight\n2.0,weight,0,bitflip,31,,,weight\n"
     )
     model = nn.Linear(2, 2)
@@ -37,7 +38,7 @@ def test_format_1_opens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("first", "message"), [("# outlast schedule, format 3", "format 3"), ("a,b", "not a saved")]
+    ("first", "message"), [("# outlast schedule, format 4", "format 4"), ("a,b", "not a saved")]
 )
 def test_other_files_are_refused(tmp_path, first, message):
     (tmp_path / "other.csv").write_text(f"{first}\n")
@@ -138,3 +139,69 @@ def test_a_saved_map_still_knows_its_masks_shapes(tmp_path):
 def test_a_fault_whose_name_could_not_be_saved_is_refused(name):
     with pytest.raises(InputError, match="A fault's name"):
         type("Custom", (Fault,), {"name": name})
+
+
+def numbered(*injections):
+    rows = {"injection": injections, "tensor": "weight", "index": range(len(injections)), "fault": "dead"}
+    return Schedule.from_frame(pd.DataFrame(rows))
+
+
+def test_injections_are_kept_by_files_and_slices(tmp_path):
+    schedule = numbered(7, 7, None, 3, 3)
+    schedule.save(tmp_path / "bursts.csv")
+    assert Schedule.load(tmp_path / "bursts.csv").to_frame()["injection"].tolist() == [7, 7, pd.NA, 3, 3]
+    assert schedule[[4, 0]].to_frame()["injection"].tolist() == [3, 7]
+    assert schedule[:2] + schedule[2:] == schedule
+
+
+def test_joined_schedules_keep_their_injections_apart():
+    joined = Schedule.join([numbered(0, 0, 1), numbered(1, None, 1, 2), numbered(3)])
+    assert joined.to_frame()["injection"].tolist() == [0, 0, 1, 2, pd.NA, 2, 3, 4]
+
+
+@pytest.mark.parametrize("injection", [-1, 0.5, "first"])
+def test_an_injection_is_a_whole_number(injection):
+    with pytest.raises(InputError, match=f"injection = {injection}"):
+        numbered(injection)
+
+
+def test_a_published_fault_list_strikes_the_places_that_it_names(tmp_path):
+    (tmp_path / "faults.csv").write_text(
+        'Injection,Layer,TensorIndex,Bit,critical\n0,0,"(3, 0, 2, 1)",31,1\n1,1,"(1, 4)",31,0\n'
+    )
+    model = nn.Sequential(nn.Conv2d(2, 4, 3).to(memory_format=torch.channels_last), nn.Linear(5, 2))
+    expected = [layer.weight.detach().clone() for layer in model]
+    expected[0][3, 0, 2, 1] *= -1
+    expected[1][1, 4] *= -1
+    schedule = Schedule.load(tmp_path / "faults.csv")
+    schedule.save(tmp_path / "saved.csv")
+    assert Schedule.load(tmp_path / "saved.csv") == schedule
+    assert Schedule.from_frame(pd.read_csv(tmp_path / "faults.csv")) == schedule
+    assert schedule.to_frame()["index"].tolist() == [(3, 0, 2, 1), (1, 4)]
+    with damage(model, schedule):
+        assert all(torch.equal(layer.weight, own) for layer, own in zip(model, expected, strict=True))
+
+
+def test_tuples_and_flat_indices_share_a_table():
+    layer = nn.Linear(3, 2)
+    rows = {"tensor": ["weight"] * 3 + ["bias"], "index": [(1, 2), 1, [1, 0], "(1,)"], "fault": "dead"}
+    with damage(layer, Schedule.from_frame(pd.DataFrame(rows))):
+        assert (layer.weight == 0).tolist() == [[False, True, False], [True, False, True]]
+        assert (layer.bias == 0).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"index": "(0, 3)"}, r"outside weight, of shape \(2, 3\)"),
+        ({"index": "(0, 0, 0)"}, "outside weight"),
+        ({"index": "(0, -1)"}, "whole number"),
+        ({"index": f"(0, {2**40})"}, "too large"),
+        ({"index": "(0, 0)", "tensor": "kernel"}, "none named 'kernel'"),
+        ({"index": "(0,)", "site": "node"}, "give a flat index"),
+    ],
+)
+def test_a_bad_tuple_is_named(change, message):
+    frame = pd.DataFrame([{"tensor": "weight", "fault": "dead"} | change])
+    with pytest.raises(InputError, match=message), damage(nn.Linear(3, 2), Schedule.from_frame(frame)):
+        pass

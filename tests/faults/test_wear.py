@@ -194,7 +194,7 @@ def test_rows_are_in_time_order_and_the_first_ones_are_a_fair_sample(horizon):
 @pytest.mark.parametrize("fault", PRESETS)
 def test_a_sample_does_what_its_table_says(fault, horizon):
     model = lopsided()
-    sample = Wear(fault, "parameters", Exactly(3000)).sample(model, horizon)
+    sample = Wear(fault, "parameters", Exactly(30 if fault == "row" else 3000)).sample(model, horizon)
     states = []
     for schedule in (sample, outlast.Schedule.from_frame(sample.to_frame())):
         for target in locate(model, schedule):

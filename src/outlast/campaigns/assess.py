@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from outlast.campaigns.activations import activations
 from outlast.campaigns.assessment import Assessment
 from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.population import Population
 from outlast.campaigns.sampler import Sampler
-from outlast.campaigns.workload import Workload, campaign_arguments
+from outlast.campaigns.workload import Workload, campaign_arguments, transient_outputs
 from outlast.errors import InputError, require_count
 from outlast.faults.components import left_out
 from outlast.faults.kinds import Fault
@@ -84,11 +83,10 @@ def assess(
     if any_input and budget is not None and budget < len(workload):
         raise InputError(f"With any_input each fault takes {len(workload):,} pairs: more than the budget.")
 
-    parts = Wear(fault).on if on is None else (on,) if isinstance(on, str) else tuple(on)
-    is_transient = parts == ("activations",)
-    wear = Wear(fault, "nodes" if is_transient else parts, match=match, exclude=exclude)
-    if is_transient:
-        groups, spared = activations(workload, wear.match, wear.exclude)
+    wear = Wear(fault, on, match=match, exclude=exclude)
+    if wear.is_transient:
+        outputs = transient_outputs(model, inputs, settled, wear)
+        groups, spared = outputs.layers, outputs.spared
     else:
         groups, spared = wear.groups(model), []
     population = Population(wear, groups)
@@ -101,7 +99,7 @@ def assess(
         findings = sampler.count() if exhaustive else sampler.sample(goal, any_input)
     settings = {
         "fault": repr(wear.fault),
-        "on": parts,
+        "on": wear.on,
         "left_out": left_out(model, groups),
         "match": wear.match,
         "exclude": wear.exclude,

@@ -43,7 +43,7 @@ class Assessment(Result):
         self._findings, self._spared, self.settings = findings, spared, settings
         self.pairs = findings.pairs
         self.route = findings.route
-        self.worst = findings.worst.faults
+        self.worst = findings.worst.faults.schedule
         self.exact = findings.survey.is_census
 
         rate = findings.survey.rate
@@ -64,7 +64,7 @@ class Assessment(Result):
 
     @cached_property
     def by_bit(self) -> pd.DataFrame:
-        """As `by_layer`, for each bit. It is empty unless the fault strikes single bits."""
+        """As `by_layer`, for each bit. A burst counts at its first; faults in whole words leave it empty."""
         return self._table(["bit"]).drop(index=-1, errors="ignore").sort_index()
 
     @cached_property
@@ -102,7 +102,7 @@ class Assessment(Result):
             "by_layer": self.by_layer,
             "by_bit": self.by_bit,
             "by_layer_and_bit": self.by_layer_and_bit,
-            "worst_faults": self.worst.to_frame().assign(sdc=self._findings.worst.harm),
+            "worst_faults": self._findings.worst.faults.to_frame().assign(sdc=self._findings.worst.harm),
         }
         return {name: table for name, table in tables.items() if len(table)}
 

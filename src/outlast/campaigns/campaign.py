@@ -11,7 +11,7 @@ from outlast.campaigns.outcomes import OUTCOME, RAN_PLAINLY, Records
 from outlast.campaigns.runner import PairsTask, Runner, RunnerPlan
 from outlast.campaigns.workload import Workload, weight_bytes
 from outlast.errors import require_positive
-from outlast.faults.schedule import Schedule
+from outlast.faults.injections import Injections
 from outlast.jobs.jobs import Jobs, Pool
 
 MEMORY = 2e9
@@ -61,27 +61,27 @@ class Campaign:
             return "graph, but plain for faults that it cannot follow exactly"
         return self._runner.route
 
-    def crossed(self, schedule: Schedule, rows: Indices, label: str) -> Records:
+    def crossed(self, faults: Injections, rows: Indices, label: str) -> Records:
         """[faults, rows]: every fault on each of these rows."""
-        outcomes = np.empty((len(schedule), len(rows)), OUTCOME)
-        order = np.argsort(schedule.failures["tensor"], kind="stable")  # A task then visits few layers.
+        outcomes = np.empty((len(faults), len(rows)), OUTCOME)
+        order = faults.firsts.failures["tensor"].argsort(kind="stable")  # A task then visits few layers.
         blocks = list(slices(len(rows), self._runner.block_size))
         faults_in_task = max(1, self._task_size(outcomes.size) // blocks[0].stop)
         cells = [(order[part], block) for block in blocks for part in slices(len(order), faults_in_task)]
-        tasks = [PairsTask(schedule[faults], rows[block], crossed=True) for faults, block in cells]
+        tasks = [PairsTask(faults.take(chosen), rows[block], crossed=True) for chosen, block in cells]
         for cell, answer in zip(cells, self._run(tasks, label), strict=True):
             outcomes[cell] = answer
         return outcomes
 
-    def paired(self, schedule: Schedule, rows: Indices, label: str) -> Records:
+    def paired(self, faults: Injections, rows: Indices, label: str) -> Records:
         """[faults, 1]: each fault on its own row."""
-        tensors, size = schedule.failures["tensor"], self._task_size(len(rows))
+        tensors, size = faults.firsts.failures["tensor"], self._task_size(len(rows))
         blocks = self._blocks(rows, tensors)
         order = np.lexsort((tensors, blocks))
         by_block = np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1)
         cells = [block[part] for block in by_block for part in slices(len(block), size)]
         outcomes = np.empty((len(rows), 1), OUTCOME)
-        tasks = [PairsTask(schedule[cell], rows[cell], crossed=False) for cell in cells]
+        tasks = [PairsTask(faults.take(cell), rows[cell], crossed=False) for cell in cells]
         outcomes[order] = np.concatenate(self._run(tasks, label))
         return outcomes
 

@@ -83,10 +83,11 @@ class Sweep(Result):
 
     def assumptions(self) -> list[str]:
         settings = self.settings
+        is_transient = "activations" in settings["on"]
         return [
             f"Each of {settings['runs']} runs is one device. Its faults are {settings['fault']}, "
             f"spread evenly over {settings['components']:,} components among the "
-            f"{' and '.join(settings['on'])}, none twice.",
+            f"{' and '.join(settings['on'])}, none twice{', and anew for each input' * is_transient}.",
             f"The task is {settings['task']}, and the score is {settings['score']} on these "
             f"{settings['inputs']:,} inputs, in evaluation mode. A non-finite output is always wrong.",
             "The interval of a mean allows for rare devices that fail altogether, even if no run did.",

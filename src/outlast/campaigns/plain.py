@@ -1,6 +1,6 @@
 """The route that works for every model: put one fault in, run all of it, take the fault out."""
 
-from dataclasses import replace
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +8,10 @@ from torch import Tensor
 
 from outlast import batches
 from outlast.campaigns.outcomes import RAISED, RAN_PLAINLY, UNUSED, Outcomes
-from outlast.campaigns.pairs import FaultBatch, Pairs, hooked
+from outlast.campaigns.pairs import FaultBatch, Pairs
 from outlast.campaigns.workload import Workload
 from outlast.errors import InputError, is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
-from outlast.faults.outputs import OutputFaults
 from outlast.tasks.task import UnreadableError
 
 # Small outputs are judged many faults at a time, or judging would cost more than running.
@@ -80,13 +79,13 @@ class PlainRoute:
         self, fault_batch: FaultBatch, fault: int, rows: Tensor, healthy: Tensor
     ) -> tuple[Tensor, bool]:
         """The outputs under one fault, and whether the model was seen to use what it struck."""
-        target = fault_batch.target
-        if fault_batch.patches:
-            with fault_batch.patches.in_force(fault):  # Cloned, since the output may be a view of the weight.
-                return self._faulty(rows, healthy).clone(), self._model_copy.reads(target.name)
-        faults = OutputFaults(self._model_copy.model, replace(target, hits=target.hits[[fault]]))
-        with hooked(faults):
-            return self._faulty(rows, healthy), faults.calls > 0
+        with ExitStack() as stack:
+            hooks = [stack.enter_context(each.in_force(fault)) for each in fault_batch.strikes]
+            outputs = self._faulty(rows, healthy).clone()  # It may be a view of a weight.
+        return outputs, any(
+            hook.calls > 0 if hook else self._model_copy.reads(each.target.name)
+            for hook, each in zip(hooks, fault_batch.strikes, strict=True)
+        )
 
     def _faulty(self, rows: Tensor, healthy: Tensor) -> Tensor:
         """The outputs. A row on which the fault makes the model raise an error gets no usable answer."""

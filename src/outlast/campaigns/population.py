@@ -7,6 +7,7 @@ import numpy as np
 
 from outlast.errors import require_count
 from outlast.faults.components import Group
+from outlast.faults.patterns import Pattern
 from outlast.faults.records import SITES, blank_failures
 from outlast.faults.schedule import Schedule
 from outlast.faults.wear import Wear
@@ -17,18 +18,20 @@ class Population:
     """The faults of one kind in some `groups`. A stratum has an `owner` (its group), a `bit` and a size."""
 
     def __init__(self, wear: Wear, groups: Sequence[Group]) -> None:
-        self.fault, self.groups = wear.fault, list(groups)
+        self.fault, self.groups, self._wear = wear.fault, list(groups), wear
         strata = []
         for place, group in enumerate(groups):
-            bits = wear.positions(group)
-            strata += [(place, bit, group.size, group.width) for bit in ([-1] if bits is None else bits)]
+            bits, size = wear.positions(group), wear.places(group)
+            strata += [(place, bit, size, group.width) for bit in ([-1] if bits is None else bits)]
         require_count("The number of faults that could strike", len(strata))
         self.owner, self.bit, self.sizes, self._widths = np.array(strata).T
-        self.count = int(self.sizes.sum())
+        self.count, self.extent = int(self.sizes.sum()), wear.extent(groups)
 
     @cached_property
     def is_random(self) -> bool:
         """Whether a fault draws values of its own, so that there is no one list of all faults."""
+        if isinstance(self.fault, Pattern) and self.fault.is_random:
+            return True
         failures = blank_failures(4096)
         self.fault.draw(failures, np.random.default_rng(0))
         return any(len(np.unique(failures[column])) > 1 for column in ("fault", "value"))
@@ -55,4 +58,4 @@ class Population:
         failures["bit"] = self.bit[strata]
         failures["site"] = np.array([SITES.index(group.site) for group in self.groups])[failures["tensor"]]
         self.fault.draw(failures, rng)
-        return Schedule(failures, [group.name for group in self.groups])
+        return self._wear.spread(Schedule(failures, [group.name for group in self.groups]), self.groups, rng)

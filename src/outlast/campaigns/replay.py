@@ -10,6 +10,7 @@ from torch import nn
 from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.workload import Workload, campaign_arguments
+from outlast.faults.injections import Injections
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Jobs
@@ -22,7 +23,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Replay:
-    """What each fault of a `schedule` did to each input, and the `route` by which that was found."""
+    """What each fault of a `schedule` did to each input, and the `route` by which that was found.
+
+    A fault is one injection: a row, or all the rows that share an `injection` number. They are in the order
+    of their first rows.
+    """
 
     schedule: Schedule
     route: str
@@ -40,7 +45,7 @@ class Replay:
         return self._has(outcomes.NON_FINITE)
 
     def to_frame(self) -> pd.DataFrame:
-        """The schedule, with the share of inputs on which each fault had each outcome.
+        """Each fault's first row, with the share of inputs on which the fault had each outcome.
 
         A fault is `without_effect` if it left the stored number as it was, and `unused` if the output does
         not depend on the tensor that it struck.
@@ -50,7 +55,7 @@ class Replay:
             columns["accuracy_lost"] = self._outcomes["lost"].mean(1, float)
         columns["without_effect"] = self._has(outcomes.WITHOUT_EFFECT)[:, 0]
         columns["unused"] = self._has(outcomes.UNUSED).all(1)
-        return self.schedule.to_frame().assign(**columns)
+        return Injections(self.schedule).to_frame().assign(**columns)
 
     def __repr__(self) -> str:
         (faults, inputs), changed = self._outcomes.shape, self.changed
@@ -80,7 +85,7 @@ def replay(
     Args:
         model: It stays as it is, and is run in evaluation mode.
         x: A tensor, a tuple or dict of tensors, or a DataLoader.
-        schedule: The faults. Their times play no part.
+        schedule: The faults. Rows that share an `injection` are one, and strike in the order of their times.
         labels: The targets of the inputs, which a DataLoader may bring.
         task: What the outputs mean. By default what the model declares, or a plain case.
         prediction: Short for a task: "class", "next-token", "logit", "probability", or a function of the
@@ -99,8 +104,9 @@ def replay(
     inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
     workload = Workload.checked(model, inputs, labels, settled)
     sites = [(target.site, target.name) for target in locate(model, schedule)]
-    faults, rows = len(schedule), len(workload)
+    injections = Injections(schedule)
+    faults, rows = len(injections), len(workload)
     require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 12 * faults * rows)
     with start(workload, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
-        found = campaign.crossed(schedule, np.arange(rows), "Replaying")
+        found = campaign.crossed(injections, np.arange(rows), "Replaying")
     return Replay(schedule, campaign.route, found, workload.targets is not None)

@@ -13,11 +13,12 @@ from outlast.campaigns.graph.capture import Uncapturable
 from outlast.campaigns.graph.route import GraphRoute, rows_that_fit
 from outlast.campaigns.graph.trace import OperatorError
 from outlast.campaigns.outcomes import RAISED, WITHOUT_EFFECT, Outcomes
-from outlast.campaigns.pairs import FaultBatch, WeightPatches
+from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.plain import PlainRoute
+from outlast.campaigns.strikes import Strikes, WeightPatches, sort_into_lots
 from outlast.campaigns.workload import Workload, require_timeless
 from outlast.evaluation.model_copy import ModelCopy
-from outlast.faults.records import Target
+from outlast.faults.injections import Injections
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
 from outlast.jobs.jobs import Arrays
@@ -39,7 +40,7 @@ class RunnerPlan:
 
 @dataclass(frozen=True)
 class PairsTask:
-    """Faults and rows: every fault on every row if they are `crossed`, otherwise each on its own row."""
+    """Injections and rows: each on every row if they are `crossed`, otherwise each on its own row."""
 
     schedule: Schedule
     rows: Indices
@@ -83,10 +84,12 @@ class Runner:
             block, places = np.arange(len(self._workload)), task.rows
         else:
             block, places = np.unique(task.rows, return_inverse=True)
-        shape = len(task.schedule), len(places) if task.crossed else 1
+        injections = Injections(task.schedule)
+        shape = len(injections), len(places) if task.crossed else 1
         outcomes = Outcomes.blank(shape, batches.tensors(self._workload.inputs)[0].device)
         rows = torch.from_numpy(places.reshape(-1, shape[1])).to(outcomes.flags.device)
-        fault_batches, failure = [self._fault_batch(target, rows, outcomes.flags) for target in targets], None
+        lots = sort_into_lots(self._model_copy, targets, injections.owners)
+        fault_batches, failure = [_fault_batch(*lot, rows, outcomes.flags) for lot in lots], None
         if self.graph:
             try:
                 fault_batches = self.graph.run(block, fault_batches, outcomes)
@@ -99,18 +102,20 @@ class Runner:
             raise RuntimeError("An operator failed on the graph route, and not in the model.") from failure
         return {"outcomes": outcomes.records()}
 
-    def _fault_batch(self, target: Target, rows: Tensor, flags: Tensor) -> FaultBatch:
-        """A target's faults. Those that leave the stored number as it was are flagged, and go no further."""
-        places = torch.tensor(target.rows, device=flags.device)
-        rows = rows.expand(len(places), -1) if len(rows) == 1 else rows[places]
-        if target.site != "weight":
-            return FaultBatch(target, None, places, rows, live=flags.new_ones(1, 1, dtype=torch.bool))
-        patches = WeightPatches(self._model_copy, target)
-        flags[places[~patches.has_effect]] = WITHOUT_EFFECT
-        return FaultBatch(target, patches, places, rows, live=patches.has_effect[:, None])
-
     def _plain_on(self, block: Indices) -> PlainRoute:
         if self._plain is None or not np.array_equal(self._plain[0], block):
             outputs = self.graph.outputs_on(block) if self.graph else None
             self._plain = block, PlainRoute(self._model_copy, self._workload.take(block), outputs)
         return self._plain[1]
+
+
+def _fault_batch(injections: Indices, strikes: list[Strikes], rows: Tensor, flags: Tensor) -> FaultBatch:
+    """A lot of faults. Those that leave the stored numbers as they were are flagged, and go no further."""
+    places = torch.tensor(injections, device=flags.device)
+    rows = rows.expand(len(places), -1) if len(rows) == 1 else rows[places]
+    effects = [each.has_effect for each in strikes if isinstance(each, WeightPatches)]
+    if len(effects) < len(strikes):
+        return FaultBatch(strikes, places, rows, live=flags.new_ones(1, 1, dtype=torch.bool))
+    has_effect = torch.stack(effects).any(0)
+    flags[places[~has_effect]] = WITHOUT_EFFECT
+    return FaultBatch(strikes, places, rows, live=has_effect[:, None])

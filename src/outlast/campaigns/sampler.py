@@ -10,7 +10,7 @@ from outlast.campaigns.campaign import Campaign
 from outlast.campaigns.outcomes import Records
 from outlast.campaigns.population import Population
 from outlast.campaigns.workload import Workload
-from outlast.faults.schedule import Schedule
+from outlast.faults.injections import Injections
 from outlast.stats.rates import Floats
 from outlast.stats.strata import Goal, Integers, Survey
 
@@ -21,28 +21,31 @@ _OUTCOMES = {
     "unused": outcomes.UNUSED,
 }
 _WORST = 20
-_FAULTS_AT_ONCE, _PAIRS_AT_ONCE = 2**20, 2**24
+_FAILURES_AT_ONCE, _PAIRS_AT_ONCE = 2**20, 2**24
 
 
 @dataclass(frozen=True)
 class WorstFaults:
     """Faults, worst first, and the `harm` that each is thought to do."""
 
-    faults: Schedule
+    faults: Injections
     harm: Floats
 
-    def joined_by(self, faults: Schedule, harm: Floats) -> WorstFaults:
+    def joined_by(self, faults: Injections, harm: Floats) -> WorstFaults:
         """The worst of these and some more, with no component twice."""
         found = np.argsort(-harm, kind="stable")[: min(8 * _WORST, np.count_nonzero(harm))]
-        faults, harm = self.faults + faults[found], np.append(self.harm, harm[found])
-        _, distinct = np.unique(faults.failures[["site", "tensor", "index", "bit"]], return_index=True)
+        faults, harm = (
+            Injections(self.faults.schedule + faults.take(found)),
+            np.append(self.harm, harm[found]),
+        )
+        _, distinct = np.unique(faults.firsts.failures[["site", "tensor", "index", "bit"]], return_index=True)
         distinct.sort()  # Ties stay in the order that they were met in.
-        return WorstFaults(faults[distinct], harm[distinct]).ranked()
+        return WorstFaults(Injections(faults.take(distinct)), harm[distinct]).ranked()
 
     def ranked(self) -> WorstFaults:
         """The worst few, in order."""
         order = np.argsort(-self.harm, kind="stable")[:_WORST]
-        return WorstFaults(self.faults[order], self.harm[order])
+        return WorstFaults(Injections(self.faults.take(order)), self.harm[order])
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,8 @@ class Sampler:
         while size := max(goal.next_round(drawn, self._survey.rate(aim)) for aim in aims):
             if census <= min(drawn + size, (goal.budget or np.inf) - drawn):
                 return self.count()
-            strata = self._survey.allocate(min(size, _faults_at_once(each)), aims[0], self._rng)
-            faults = self._population.draw(strata, self._rng)
+            strata = self._survey.allocate(min(size, self._faults_at_once(each)), aims[0], self._rng)
+            faults = Injections(self._population.draw(strata, self._rng))
             if every_input:
                 self._tally(strata, faults, self._campaign.crossed(faults, self._rows, "Assessing"))
             else:
@@ -93,16 +96,17 @@ class Sampler:
     def count(self) -> Findings:
         """Try every fault on every input."""
         self._start_afresh()
-        for part in slices(self._population.count, _faults_at_once(len(self._rows))):
-            strata, faults = self._population.listed(part)
+        for part in slices(self._population.count, self._faults_at_once(len(self._rows))):
+            strata, listed = self._population.listed(part)
+            faults = Injections(listed)
             self._tally(strata, faults, self._campaign.crossed(faults, self._rows, "Counting"))
         return self._findings(every_input=True)
 
     def _start_afresh(self) -> None:
         self._survey = self._population.survey()
-        self._worst = WorstFaults(self._population.listed(slice(0, 0))[1], np.empty(0))
+        self._worst = WorstFaults(Injections(self._population.listed(slice(0, 0))[1]), np.empty(0))
 
-    def _tally(self, strata: Integers, faults: Schedule, found: Records, is_glimpse: bool = False) -> None:
+    def _tally(self, strata: Integers, faults: Injections, found: Records, is_glimpse: bool = False) -> None:
         flags, lost = found["flags"], found["lost"] / self._stakes
         shares = {name: (flags & flag != 0).mean(1) for name, flag in _OUTCOMES.items()}
         shares |= {"lost": lost.clip(0, 1).mean(1, float), "gained": (-lost).clip(0, 1).mean(1, float)}
@@ -128,6 +132,5 @@ class Sampler:
             self._population, self._survey, self._pairs, every_input, self._worst, route, self._stakes
         )
 
-
-def _faults_at_once(inputs_each: int) -> int:
-    return int(np.clip(_PAIRS_AT_ONCE // inputs_each, 1, _FAULTS_AT_ONCE))
+    def _faults_at_once(self, inputs_each: int) -> int:
+        return max(1, min(_PAIRS_AT_ONCE // inputs_each, int(_FAILURES_AT_ONCE / self._population.extent)))

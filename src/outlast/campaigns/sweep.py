@@ -1,27 +1,34 @@
 """A model's score as more and more of it fails at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from outlast import batches
+from outlast.batches import Batch
 from outlast.campaigns.curve import Sweep
 from outlast.campaigns.workload import (
     campaign_arguments,
     predicted,
     require_timeless,
+    transient_outputs,
     weight_bytes,
 )
-from outlast.errors import require_between, require_count
+from outlast.errors import listing, require_between, require_count
 from outlast.evaluation.loop import Damaged, follow
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.scorer import Scorer
+from outlast.faults.components import Group
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
+from outlast.faults.patterns import Burst
 from outlast.faults.targets import locate
+from outlast.faults.timing import Exactly
+from outlast.faults.transients import Transients
 from outlast.faults.wear import Wear
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.memory_limits import require_memory
@@ -33,6 +40,7 @@ from outlast.tasks.task import DROP
 # A failure's columns in a schedule, its hit, and what restores it.
 _FAILURE_BYTES = 96
 _MOST_RUNS = 1_000_000
+_FEWEST_RATES = 4
 
 
 def sweep(
@@ -55,8 +63,9 @@ def sweep(
 ) -> Sweep:
     """Score a model at each of several `rates`: bit error rates for bit faults, otherwise failed fractions.
 
-    Each run is one device, in which the faults at a rate include those at every lower rate. The score is the
-    task's, against `labels` or else against the healthy model's answers.
+    Each run is one device, in which the faults at a rate include those at every lower rate. Faults in
+    activations are drawn anew for each input. The score is the task's, against `labels` or else against the
+    healthy model's answers.
 
     Args:
         model: It stays as it is, and is run in evaluation mode.
@@ -88,12 +97,20 @@ def sweep(
     require_count("seed", seed, low=0)
     inputs, labels, settled = campaign_arguments(model, x, labels, Request.of(task, prediction, tolerance))
     wear = Wear(fault, on, match=match, exclude=exclude)
-    components, by_bit = wear.components(model), wear.fault.positions(64) is not None
+    if wear.is_transient:
+        outputs = transient_outputs(model, inputs, settled, wear)
+        groups, left_out, copies = outputs.calls, _spared(outputs.spared), batches.batch_size(inputs)
+    else:
+        groups, left_out, copies = wear.groups(model), wear.left_out(model), 1
+    components = sum(map(wear.components_in, groups))
+    cells = components * wear.extent(groups) * min(copies, batches.count(inputs))  # Held at a rate of 1.
     for rate in () if rates is None else rates:
         require_between("A rate", rate, 0, 1)
-    grid = _usual_rates(components, by_bit) if rates is None else np.unique(np.asarray(rates, dtype=float))
+    grid = (
+        _usual_rates(wear, components, cells) if rates is None else np.unique(np.asarray(rates, dtype=float))
+    )
     require_count("The number of rates", len(grid))
-    needed = int(grid[-1] * components) * _FAILURE_BYTES + weight_bytes(model)
+    needed = int(grid[-1] * cells) * _FAILURE_BYTES + weight_bytes(model)
     require_memory(f"a rate of {grid[-1]:g} in {components:,} components", needed)
 
     with evaluating(), seeded(0):
@@ -102,20 +119,18 @@ def sweep(
         scorer = Scorer(settled, partial(predicted, model_copy, settled), inputs, labels, drop)
         del model_copy
     with (jobs or Jobs()).start(
-        _Simulator, (model, scorer, wear), {"healthy": scorer.sample}, needed, copy=False
+        _Simulator, (model, scorer, wear, groups), {"healthy": scorer.sample}, needed, copy=False
     ) as pool:
         if rates is None:
-            (trial,) = pool.map(
-                _Simulator.run, [_DeviceRun(seed, runs, grid * components)], "Finding the range"
-            )
+            (trial,) = pool.map(_Simulator.run, [_DeviceRun(seed, runs, grid)], "Finding the range")
             grid = grid[: _rates_worth_trying(trial["scores"], scorer)]
-        tasks = [_DeviceRun(seed, number, grid * components) for number in range(runs)]
+        tasks = [_DeviceRun(seed, number, grid) for number in range(runs)]
         results = pool.map(_Simulator.run, tasks, "Sweeping")
     settings = {
         "fault": repr(wear.fault),
         **{name: getattr(wear, name) for name in ("on", "match", "exclude")},
-        "left_out": wear.left_out(model),
-        "rate": "bit error rate" if by_bit else "failed fraction",
+        "left_out": left_out,
+        "rate": _rate_name(wear),
         "components": components,
         "inputs": scorer.rows,
         "task": str(settled),
@@ -136,11 +151,23 @@ def sweep(
     return Sweep(grid, scores, healthy, bounds, settings)
 
 
-def _usual_rates(components: int, by_bit: bool) -> Floats:
+def _spared(layers: list[str]) -> str:
+    return f"Left out, as they put out no row for each input: {listing(layers)}." if layers else ""
+
+
+def _rate_name(wear: Wear) -> str:
+    if wear.fault.is_pattern:
+        return "burst rate" if isinstance(wear.fault, Burst) else "failed fraction"
+    return "failed fraction" if wear.fault.positions(64) is None else "bit error rate"
+
+
+def _usual_rates(wear: Wear, components: int, cells: float) -> Floats:
     """Steps of 1, 2, 5, from about one fault to where any unprotected model has failed."""
     steps = np.array([float(f"{digit}e{power}") for power in range(-13, 1) for digit in (1, 2, 5)])
-    if by_bit:
-        return steps.compress((steps * components >= 0.5) & (steps <= np.clip(1e6 / components, 1e-4, 0.05)))
+    if wear.fault.positions(64) is not None:
+        # One fault in every input is already many.
+        steps = steps.compress((steps * components >= (0.05 if wear.is_transient else 0.5)) & (steps <= 1))
+        return steps[: max(np.count_nonzero(steps <= np.clip(1e6 / cells, 1e-4, 0.05)), _FEWEST_RATES)]
     low = steps[(steps >= max(1e-3, 0.5 / components)) & (steps <= 0.2)]
     return np.append(low, [0.3, 0.4, 0.5, 0.7, 0.9])
 
@@ -158,32 +185,47 @@ def _rates_worth_trying(scores: Floats, scorer: Scorer) -> int:
 
 @dataclass(frozen=True)
 class _DeviceRun:
-    """One simulated device, and the failures `expected` at each rate."""
+    """One simulated device, and the `rates` that it is tried at."""
 
     seed: int
     number: int
-    expected: Floats
+    rates: Floats
 
 
 class _Simulator:
     """A copy of the model, and how to score it."""
 
     @evaluating()
-    def __init__(self, plan: tuple[nn.Module, Scorer, Wear]) -> None:
-        model, self._scorer, self._wear = plan
+    def __init__(self, plan: tuple[nn.Module, Scorer, Wear, list[Group]]) -> None:
+        model, self._scorer, self._wear, self._groups = plan
         self._model_copy = ModelCopy(model, self._scorer.inputs, self._scorer.task.run)
         self._model_copy.set_apart()
-        self._groups = self._wear.groups(self._model_copy.model)
+        self._predict = partial(predicted, self._model_copy, self._scorer.task)
 
     @evaluating()
     def run(self, run: _DeviceRun) -> Arrays:
         """One device's score at each rate."""
-        model, sites = self._model_copy.model, self._model_copy.sites
         rng = np.random.default_rng([run.seed, run.number])
+        if self._wear.is_transient:
+            return {"scores": np.concatenate([self._under_transients(rate, rng) for rate in run.rates])}
+        model, sites = self._model_copy.model, self._model_copy.sites
+        expected = run.rates * sum(map(self._wear.components_in, self._groups))
         # Rounded at random, so that a rate which expects half a fault gives one in half the runs.
-        counts = np.floor(run.expected + rng.random()).astype(int).tolist()
+        counts = np.floor(expected + rng.random()).astype(int).tolist()
         targets = locate(model, self._wear.draw_in_stages(self._groups, counts, rng), sites)
         require_timeless(targets)
         with Damage(model, targets, sites) as damaged:
-            hardware = Damaged(damaged.advance, partial(predicted, self._model_copy, self._scorer.task))
-            return {"scores": follow(self._scorer, hardware, range(len(counts)), deviations=False).scores[0]}
+            return {"scores": self._scores(Damaged(damaged.advance, self._predict), len(counts))}
+
+    def _under_transients(self, rate: float, rng: np.random.Generator) -> Floats:
+        wear = replace(self._wear, when=Exactly(fraction=rate))
+        transients = Transients(self._model_copy.model, wear, self._groups, rng)
+
+        def predict(inputs: Batch) -> Any:
+            with transients.striking(batches.count(inputs)):
+                return self._predict(inputs)
+
+        return self._scores(Damaged(lambda _: None, predict), 1)
+
+    def _scores(self, hardware: Damaged, stages: int) -> Floats:
+        return np.asarray(follow(self._scorer, hardware, range(stages), deviations=False).scores[0])

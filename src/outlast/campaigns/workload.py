@@ -15,8 +15,10 @@ from outlast.errors import InputError
 from outlast.evaluation.model_copy import ModelCopy, checked_task
 from outlast.evaluation.scorer import Scorer, require_shaped_like
 from outlast.examples import as_data, named_task
+from outlast.faults.activations import Activations, activations
 from outlast.faults.records import Target
 from outlast.faults.sites import sites_of, stored
+from outlast.faults.wear import Wear
 from outlast.heads import finite_rows
 from outlast.modules import evaluating, seeded
 from outlast.tasks.choice import Request
@@ -127,6 +129,16 @@ def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:
     """`task.predict`, from the state that the model was given in."""
     with model_copy.fresh():
         return task.predict(model_copy.model, inputs)
+
+
+@evaluating()
+def transient_outputs(model: nn.Module, inputs: Batch, task: Task, wear: Wear) -> Activations:
+    """The activations that a wear can strike, found on a copy of the model."""
+    with seeded(0):
+        model_copy = ModelCopy(model, inputs, task.run)
+    return activations(
+        model_copy.model, wear, lambda rows: model_copy.run(batches.take(inputs, rows)), batches.count(inputs)
+    )
 
 
 def weight_bytes(model: nn.Module) -> int:

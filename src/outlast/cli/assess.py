@@ -26,6 +26,9 @@ class CampaignOptions:
         str | None,
         option(FAILURES, "BITS", "The bits that can fail, such as 23-30 or 30,31. By default all."),
     ] = None
+    burst: options.Burst = None
+    interleave: options.Interleave = None
+    block: options.Block = None
     match: options.Match = None
     exclude: options.Exclude = None
     prediction: Annotated[
@@ -40,7 +43,9 @@ class CampaignOptions:
 
         With no model given, a small network is trained on some of the rows, to be tried on the others.
         """
-        fault = self._fault()
+        from outlast.cli.patterns import shaped
+
+        fault = shaped(self._fault(), self.burst, self.interleave, self.block)
         dataset, model = source.load(request := source.request(self.prediction, self.tolerance))
         run = Run(running, dataset, model)
         if model is None:

@@ -44,7 +44,7 @@ _MODEL = (
     "saved model."
 )
 _NORMALISE = "Normalise images for --model: imagenet, or MEANS/DEVIATIONS such as 0.5/0.25."
-_FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit."
+_FAULT = "dead, stuck, saturated, weakened, noise, drift, bitflip or stuckbit; or burst, word, row or column."
 _OUT = "Where to write; by default a new folder in outlast-results."
 
 
@@ -133,6 +133,13 @@ On = Annotated[str | None, option(FAILURES, "PARTS", _PARTS)]
 Match = Annotated[
     list[str] | None, option(FAILURES, "PATTERN", "Strike only tensors so named. May be repeated.")
 ]
+Burst = Annotated[
+    str | None, option(FAILURES, "SIZES", "Adjacent bits in each event: 2, or shares such as 1:0.9,2:0.1.")
+]
+Interleave = Annotated[int | None, option(FAILURES, "WORDS", "For bursts: how many words are interleaved.")]
+Block = Annotated[
+    str | None, option(FAILURES, "SHAPE", "Numbers in each event: row, column, or rows by columns as 16x16.")
+]
 Exclude = Annotated[list[str] | None, option(FAILURES, "PATTERN", "Spare tensors so named. May be repeated.")]
 
 
@@ -141,6 +148,9 @@ class Failures:
     """What fails, where, and how often."""
 
     fault: Fault = "dead"
+    burst: Burst = None
+    interleave: Interleave = None
+    block: Block = None
     on: On = None
     match: Match = None
     exclude: Exclude = None
@@ -163,6 +173,7 @@ class Failures:
 
     def wear(self) -> Wear:
         """The same as a Wear. With no rate among the options, its `when` is None."""
+        from outlast.cli.patterns import shaped
         from outlast.faults.timing import FIT, Exactly, Poisson, Timing
         from outlast.faults.wear import Wear
 
@@ -174,7 +185,8 @@ class Failures:
         elif self.fit is not None and self.hours is not None:
             when = FIT(self.fit, self.hours)
         on = self.on and split_list(self.on)
-        return Wear(self.fault, on, when, match=self.match or (), exclude=self.exclude or ())
+        fault = shaped(self.fault, self.burst, self.interleave, self.block)
+        return Wear(fault, on, when, match=self.match or (), exclude=self.exclude or ())
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import takewhile
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing, require_choice
+from outlast.faults.kinds import Fault
 from outlast.faults.sites import CHECK_BITS, Sites, require_reach, sites_of, stored
 from outlast.faults.words import width
 
@@ -36,12 +37,28 @@ _MIX_UNITS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.Mu
 
 @dataclass(frozen=True)
 class Group:
-    """The components of one tensor: its elements, or the nodes that it feeds."""
+    """The numbers of one tensor, the nodes that it feeds, or a layer's output, as a matrix of `rows`."""
 
     name: str
     site: str
     size: int
     width: int
+    rows: int = 1
+
+    @property
+    def columns(self) -> int:
+        """The numbers in each row."""
+        return self.size // self.rows
+
+    def bits_under(self, fault: Fault) -> tuple[int, ...] | None:
+        """The bits of each number that a fault can strike; None if it strikes numbers whole."""
+        named = fault.positions(64)
+        return named and tuple(bit for bit in named if bit < self.width)
+
+
+def rows_in(shape: Sequence[int]) -> int:
+    """The first axis counts rows, unless it is the only one."""
+    return shape[0] if len(shape) > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -131,7 +148,11 @@ def _groups(model: nn.Module, sites: Sites, kinds: set[str]) -> Iterator[tuple[l
         guarded = sites.get(site.name.removesuffix(CHECK_BITS), site)
         if guarded.kind in kinds and (site.size or site.format is None):
             names = list(dict.fromkeys(site.names + guarded.names))
-            yield names, Group(site.name, "weight", site.size, site.format.bits) if site.format else None
+            rows = rows_in(site.tensor.shape) if site.format else 1
+            yield (
+                names,
+                Group(site.name, "weight", site.size, site.format.bits, rows) if site.format else None,
+            )
         if "node" in kinds and site.kind == "weight":
             for name in sorted({_MAKINGS.sub("weight", name) for name in site.names} - layers):
                 layers.add(name)

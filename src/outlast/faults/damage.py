@@ -1,7 +1,7 @@
 """Putting a schedule's failures into a live model, and taking them out again."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from outlast.errors import InputError
 from outlast.examples import as_inputs
-from outlast.faults.hooks import GlobalHook
+from outlast.faults.hooks import GlobalHook, InertInCopies
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Hits, Target
 from outlast.faults.schedule import Schedule
@@ -130,17 +130,17 @@ class Damage:
                 if faults.tensor.requires_grad:
                     undo.enter_context(faults.tensor.register_hook(faults.scale_gradient))
             for output in self._outputs:
-                undo.enter_context(output.source.register_forward_hook(_Hook(output.after_source)))
-                undo.enter_context(output.outlet.register_forward_hook(_Hook(output.after_outlet)))
+                undo.enter_context(output.attached())
             if self._outputs:
                 undo.enter_context(uncompiled())
             if self._weights:
                 _AFTER_STEP.acquire()
                 undo.callback(_AFTER_STEP.release)
-                undo.enter_context(self.model.register_forward_pre_hook(_Hook(self._settle_if_written)))
+                settling, checking = InertInCopies(self._settle_if_written), InertInCopies(self._after_load)
+                undo.enter_context(self.model.register_forward_pre_hook(settling))
                 holders = (module for faults in self._weights for module, _ in faults.site.holders)
                 for module in dict.fromkeys([*holders, self.model]):
-                    undo.enter_context(module.register_load_state_dict_post_hook(_Hook(self._after_load)))
+                    undo.enter_context(module.register_load_state_dict_post_hook(checking))
             _IN_FORCE.append(self)
             undo.callback(_IN_FORCE.remove, self)
             self.advance(0)
@@ -225,19 +225,6 @@ def _after_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
 
 
 _AFTER_STEP = GlobalHook(register_optimizer_step_post_hook, _after_step)
-
-
-class _Hook:
-    """A module hook that is inert in copies and pickles, so that those are plain snapshots."""
-
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> Any:
-        return None if self._function is None else self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
 
 
 class _ReadTracker(TorchFunctionMode):

@@ -1,6 +1,6 @@
 """Failures as a DataFrame that people can read and write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,34 +8,53 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from outlast.errors import InputError, listing, require_choice
+from outlast.faults import coordinates
 from outlast.faults.kinds import KINDS
 from outlast.faults.records import SITES, Failures, blank_failures
 
-_TIMES, _INDICES = (0, np.finfo(float).max), (0, 2**53)
+_TIMES, _INDICES, _INJECTIONS = (0, np.finfo(float).max), (0, 2**53), (0, 2**31 - 1)
 
 
 def as_frame(failures: Failures, names: Sequence[str]) -> pd.DataFrame:
     """A row for each failure, with names in place of codes."""
-    return pd.DataFrame(
+    frame = pd.DataFrame(
         {
             "time": failures["time"],
             "tensor": np.array(names, dtype=object)[failures["tensor"]],
-            "index": failures["index"],
+            "index": _indices(failures),
             "fault": failures["fault"].astype(str),
-            "bit": pd.arrays.IntegerArray(failures["bit"].astype(np.int64), failures["bit"] < 0),
+            "bit": _optional(failures["bit"]),
             "value": failures["value"],
             "timescale": failures["timescale"],
             "site": np.array(SITES, dtype=object)[failures["site"]],
         }
     )
+    injections = failures["injection"]
+    return frame.assign(injection=_optional(injections)) if (injections >= 0).any() else frame
+
+
+def is_fault_list(columns: Iterable[object]) -> bool:
+    """Whether a table lists flips in layers' weights, as those of cad-polito-it/dnn-benchmarks do."""
+    return {"layer", "tensorindex", "bit"} <= set(map(_tidy, columns))
 
 
 def read_frame(frame: pd.DataFrame) -> tuple[Failures, list[str]]:
     """Checked failures, and the names of their tensors."""
-    frame = frame.rename(columns=lambda name: str(name).strip().lower())
+    frame = frame.rename(columns=_tidy)
+    if is_fault_list(frame.columns):
+        layers = frame["layer"].astype(str).str.removesuffix(".weight")
+        implied: dict[str, Any] = {
+            "tensor": layers + ".weight",
+            "index": frame["tensorindex"],
+            "fault": "bitflip",
+        }
+        frame = frame.assign(**{name: column for name, column in implied.items() if name not in frame})
     failures = blank_failures(len(frame))
     failures["tensor"], names = pd.factorize(_column(frame, "tensor").fillna("").astype(str))
-    failures["index"] = _numbers(frame, "index", _INDICES)
+    _read_indices(frame, failures)
+    if "injection" in frame:
+        is_set = (frame["injection"].astype("string").fillna("").str.strip() != "").to_numpy(bool)
+        failures["injection"][is_set] = _numbers(frame[is_set], "injection", _INJECTIONS)
     if "time" in frame:
         failures["time"] = _numbers(frame, "time", _TIMES)
     for site, rows in _rows_by_word(frame, "site").items() if "site" in frame else ():
@@ -47,6 +66,34 @@ def read_frame(frame: pd.DataFrame) -> tuple[Failures, list[str]]:
         for name, bounds in KINDS[fault].columns.items():
             failures[name][rows] = _numbers(frame.iloc[rows], name, bounds)
     return failures, list(names)
+
+
+def _tidy(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def _optional(numbers: NDArray[np.integer]) -> pd.arrays.IntegerArray:
+    return pd.arrays.IntegerArray(numbers.astype(np.int64), numbers < 0)
+
+
+def _indices(failures: Failures) -> Any:
+    if not failures["axes"].any():
+        return failures["index"]
+    listed = failures[["index", "axes"]].tolist()
+    return [coordinates.unpacked(index, axes) if axes else index for index, axes in listed]
+
+
+def _read_indices(frame: pd.DataFrame, failures: Failures) -> None:
+    cells, is_flat = _column(frame, "index"), np.ones(len(frame), bool)
+    for row, cell in () if pd.api.types.is_numeric_dtype(cells) else enumerate(cells.tolist()):
+        if coordinates.is_tuple(cell):
+            if (found := coordinates.packed(cell)) is None:
+                raise InputError(
+                    f"Row {frame.index[row]} of the schedule has index = {cell}; a tuple must hold a whole "
+                    "number from 0 up for each axis. If it is too long or too large, give a flat index."
+                )
+            (failures["index"][row], failures["axes"][row]), is_flat[row] = found, False
+    failures["index"][is_flat] = _numbers(frame[["index"]][is_flat], "index", _INDICES)
 
 
 def _column(frame: pd.DataFrame, name: str) -> pd.Series[Any]:
@@ -62,7 +109,7 @@ def _rows_by_word(frame: pd.DataFrame, name: str) -> dict[str, NDArray[np.intp]]
 
 def _numbers(frame: pd.DataFrame, name: str, bounds: tuple[float, float]) -> NDArray[np.float64]:
     values = pd.to_numeric(_column(frame, name), errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    whole = name in ("index", "bit")
+    whole = name in ("index", "bit", "injection")
     usable = (bounds[0] <= values) & (values <= bounds[1]) & ((values == np.floor(values)) | (not whole))
     if not usable.all():
         row = int(np.argmin(usable))

@@ -1,10 +1,23 @@
-"""A hook on every optimiser in the process, which is there only while something needs it."""
+"""Hooks that leave nothing behind: not in the process, and not in copies of a model."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
+
+
+class InertInCopies:
+    """A module hook that is inert in copies and pickles, so that those are plain snapshots."""
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return None if self._function is None else self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InertInCopies, ()
 
 
 class GlobalHook:

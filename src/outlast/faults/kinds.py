@@ -19,6 +19,7 @@ class Fault(ABC):
     name: ClassVar[str]
     # The schedule columns that this fault reads, and the values that each may hold.
     columns: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    is_pattern: ClassVar[bool] = False  # Whether one event strikes several cells: see `patterns`.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -28,6 +29,11 @@ class Fault(ABC):
                     f"A fault's name is up to 16 small letters, digits or dashes; got {cls.name!r}."
                 )
             KINDS[cls.name] = cls
+
+    @property
+    def recurs(self) -> bool:
+        """Whether it leaves the hardware sound, so that at a rate it can strike the same component again."""
+        return False
 
     def positions(self, width: int) -> tuple[int, ...] | None:
         """The bits of a word that can fail, each a component of its own; None if the word fails whole."""
@@ -221,7 +227,7 @@ def _bit_masks(failures: AnyFailures) -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class BitFlip(_BitFault):
-    """One stored bit flips once; a later write replaces it. Bit 0 is the least significant.
+    """One stored bit flips; a later write replaces it. Bit 0 is the least significant.
 
     Args:
         bits: The positions that can fail, or None for all.
@@ -231,6 +237,10 @@ class BitFlip(_BitFault):
 
     name = "bitflip"
     columns: ClassVar = {"bit": (0, 63)}
+
+    @property
+    def recurs(self) -> bool:
+        return True
 
     @staticmethod
     def effect(failures: AnyFailures) -> Mapping[str, Any]:
@@ -279,10 +289,18 @@ class Mixture(Fault):
 
     def __init__(self, shares: Mapping[Fault, float]) -> None:
         require_count("The number of faults in a mixture", len(shares))
-        for share in shares.values():
+        for fault, share in shares.items():
             require_positive("A share", share)
+            if fault.is_pattern:
+                raise InputError(
+                    "A mixture cannot hold bursts or blocks. Sample each, and add the schedules."
+                )
         total = sum(shares.values())
         object.__setattr__(self, "shares", tuple((f, s / total) for f, s in shares.items()))
+
+    @property
+    def recurs(self) -> bool:
+        return all(fault.recurs for fault, _ in self.shares)
 
     def positions(self, width: int) -> tuple[int, ...] | None:
         first, *others = {fault.positions(width) for fault, _ in self.shares}

@@ -1,6 +1,9 @@
 """Faults in what a module puts out: its nodes, or single activations."""
 
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +11,18 @@ from torch import Tensor, nn
 from outlast.errors import InputError
 from outlast.faults.collisions import count_due, without_collisions
 from outlast.faults.components import nodes_of
+from outlast.faults.hooks import InertInCopies
+from outlast.faults.passes import Passes
 from outlast.faults.records import Hits, Target
 from outlast.faults.targets import require_inside, require_width
 from outlast.faults.words import Decay, Effects, on_device, width
 
 
 class OutputFaults:
-    """Corrupts a module's output on every call, for each input in the batch alike."""
+    """Corrupts a module's output on every call, for each input in the batch alike.
+
+    An activation's index counts through the whole sequence, of which a pass with a cache holds only a part.
+    """
 
     def __init__(self, model: nn.Module, target: Target) -> None:
         self.name, self.hits = target.name, target.hits
@@ -28,46 +36,63 @@ class OutputFaults:
         self.outlet = nodes.followers[-1] if nodes and nodes.followers else self.source
         self._outlet_calls = sum(follower is self.outlet for follower in nodes.followers) if nodes else 0
         self._countdown = 0
+        self._passes = None if nodes else Passes(model, target.name)
+        self._reach = 0  # How far into the sequence the passes with a cache have come.
+
+    @contextmanager
+    def attached(self) -> Iterator[Self]:
+        """The faults that are in force act on the model for the length of a `with` block."""
+        with (
+            self.source.register_forward_hook(InertInCopies(self._after_source)),
+            self.outlet.register_forward_hook(InertInCopies(self._after_outlet)),
+            self._passes.followed() if self._passes else nullcontext(),
+        ):
+            yield self
+        if 0 < self._reach <= (last := self.hits["index"][: self.struck].max(initial=0)):
+            warnings.warn(
+                f"A fault in the output of {self.name} never struck: its index is {last:,}, and the longest "
+                f"sequence ended at {self._reach - 1:,}.",
+                stacklevel=2,
+            )
 
     def advance(self, now: float) -> None:
         """Put the hits up to `now` in force."""
         self.struck, self._now = count_due(self.hits, now), now
 
-    def after_source(self, *_: Any) -> None:
+    def _after_source(self, *_: Any) -> None:
         """Expect the outlet next. An activation module may serve other layers too."""
         self._countdown = max(self._outlet_calls, 1)
 
-    def after_outlet(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _after_outlet(self, module: nn.Module, args: Any, output: Any) -> Any:
         """The output with the faults in it."""
         self._countdown -= 1
         if self._countdown:
             return None
         self.calls += 1
-        if not self.struck:
-            return None
-        if isinstance(output, Tensor):
-            return self.corrupted(output)
-        if type(output) in (tuple, list) and isinstance(output[0], Tensor):
-            return type(output)([self.corrupted(output[0]), *output[1:]])
-        raise InputError(
-            f"{self.name!r} returns a {type(output).__name__}; name a module that returns a tensor."
-        )
+        return with_corrupted(output, self.corrupted, self.name) if self.struck else None
 
     def corrupted(self, output: Tensor) -> Tensor:
         """A copy of the output, with the faults that are in force."""
-        if output.is_quantized:
-            codes = self.corrupted(output.int_repr())
-            return torch._make_per_tensor_quantized_tensor(codes, output.q_scale(), output.q_zero_point())
         result = output.clone(memory_format=torch.contiguous_format)
         places = result.view(len(result), -1) if self._axis is None else result.movedim(self._axis, -1)
-        require_inside(f"the output of {self.name}", places.shape[-1], self.hits[: self.struck])
         require_width(f"the output of {self.name}", width(output), self.hits[: self.struck])
+        if self._passes and (start := self._passes.start(output)) is not None:
+            rounds = self._rounds_within(start, start + places.shape[-1], output)
+        else:
+            require_inside(f"the output of {self.name}", places.shape[-1], self.hits[: self.struck])
+            rounds = self._rounds_for(output)
         peaks = None
         if self.hits.uses("peaks"):  # Taken over one input's own values, so that batching changes nothing.
             peaks = places.detach().abs().amax(dim=self._own_axes(places), keepdim=True)
-        for each in self._rounds_for(output):
+        for each in rounds:
             each.apply(places, peaks, self._now)
         return result
+
+    def _rounds_within(self, start: int, stop: int, output: Tensor) -> list[_OutputRound]:
+        self._reach = max(self._reach, stop)
+        hits = self.hits[(start <= self.hits["index"]) & (self.hits["index"] < stop)]
+        hits["index"] = hits["index"] - start
+        return [_OutputRound(each, output) for each in without_collisions(hits) if len(each)]
 
     def _rounds_for(self, output: Tensor) -> list[_OutputRound]:
         if (key := (output.device, output.dtype)) not in self._rounds:
@@ -77,6 +102,18 @@ class OutputFaults:
 
     def _own_axes(self, places: Tensor) -> tuple[int, ...]:
         return tuple(range(self._axis or -1, 0))
+
+
+def with_corrupted(output: Any, corrupted: Callable[[Tensor], Tensor], name: str) -> Any:
+    """What a module returned, with its tensor replaced, or the first of several."""
+    if isinstance(output, Tensor) and output.is_quantized:
+        codes = corrupted(output.int_repr())
+        return torch._make_per_tensor_quantized_tensor(codes, output.q_scale(), output.q_zero_point())
+    if isinstance(output, Tensor):
+        return corrupted(output)
+    if type(output) in (tuple, list) and isinstance(output[0], Tensor):
+        return type(output)([with_corrupted(output[0], corrupted, name), *output[1:]])
+    raise InputError(f"{name!r} returns a {type(output).__name__}; name a module that returns a tensor.")
 
 
 class _OutputRound:

@@ -21,7 +21,8 @@ def _blank_record(**fields: tuple[str, Any]) -> NDArray[np.void]:
     return record
 
 
-# A row of a schedule. `site` indexes SITES and `tensor` indexes the schedule's names.
+# A row of a schedule. `site` indexes SITES and `tensor` indexes the schedule's names. `index` is row-major
+# if `axes` is 0, and otherwise packs so many coordinates. A row with no `injection` is one by itself.
 _BLANK_FAILURE = _blank_record(
     time=("f8", 0),
     site=("i1", 0),
@@ -29,6 +30,8 @@ _BLANK_FAILURE = _blank_record(
     index=("i8", 0),
     fault=("S16", ""),
     bit=("i1", -1),
+    axes=("i1", 0),
+    injection=("i4", -1),
     value=("f8", np.nan),
     timescale=("f8", np.nan),
 )
@@ -52,6 +55,14 @@ type Failures = NDArray[np.void]
 def blank_failures(count: int) -> Failures:
     """Failures at time 0, with no bit and no value."""
     return _BLANK_FAILURE.repeat(count)
+
+
+def leaders(injections: NDArray[np.integer]) -> NDArray[np.intp]:
+    """For each row of an `injection` column, the first row of its injection."""
+    leader, numbered = np.arange(len(injections)), np.flatnonzero(injections >= 0)
+    _, firsts, owners = np.unique(injections[numbered], return_index=True, return_inverse=True)
+    leader[numbered] = numbered[firsts][owners]
+    return leader
 
 
 class FailureColumns(Columns, blank=_BLANK_FAILURE):

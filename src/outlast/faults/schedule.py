@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from outlast.errors import InputError
+from outlast.faults.coordinates import flattened
 from outlast.faults.kinds import Fault, as_fault, as_hits, by_kind
 from outlast.faults.records import (
     FAILURE,
@@ -21,6 +22,7 @@ from outlast.faults.records import (
     Failures,
     Target,
     blank_failures,
+    leaders,
 )
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ type Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 class Schedule:
     """Failures, one to a row. Rows keep the order that they were given in, and `+` joins schedules.
 
+    Rows that share an `injection` number are one event, such as a burst, which `replay` tries as a whole.
     Get one from `Wear.sample`, `from_frame`, `from_map` or `load`.
 
     Args:
@@ -63,7 +66,7 @@ class Schedule:
 
     @staticmethod
     def join(schedules: Sequence[Schedule]) -> Schedule:
-        """The rows of one schedule after another.
+        """The rows of one schedule after another. Injections stay apart: numbers that clash move up.
 
         Args:
             schedules: Those to join, in order.
@@ -75,6 +78,8 @@ class Schedule:
         firsts = np.cumsum([0, *(len(each.names) for each in schedules[:-1])])
         among_all = failures["tensor"] + firsts.repeat([len(each) for each in schedules])
         failures["tensor"] = np.array([places[name] for name in every_name], int)[among_all]
+        if failures["injection"].max(initial=-1) >= 0:
+            _keep_apart([failures["injection"][span] for span in _spans(list(map(len, schedules)))])
         return Schedule(failures, list(places), tuple(shape for each in schedules for shape in each.shapes))
 
     @property
@@ -82,9 +87,25 @@ class Schedule:
         """The names of the faults that occur."""
         return {kind.name for kind, _ in by_kind(self._table)}
 
+    @property
+    def has_tuples(self) -> bool:
+        """Whether any index names a place on each axis."""
+        return bool(self._table["axes"].any())
+
     def times(self) -> NDArray[np.float64]:
-        """When the failures come, in order."""
-        return np.sort(self._table["time"], kind="stable")  # It merges the runs that are in order.
+        """When the injections come, in order."""
+        times, injections = self._table["time"], self._table["injection"]
+        if injections.max(initial=-1) >= 0:
+            times = times[np.unique(leaders(injections))]
+        return np.sort(times, kind="stable")  # It merges the runs that are in order.
+
+    def flattened(self, shapes: Mapping[str, Sequence[int]]) -> Schedule:
+        """The same failures, with row-major indices in place of tuples.
+
+        Args:
+            shapes: Those of the model's tensors, by name.
+        """
+        return Schedule(flattened(self.failures, self.names, shapes), self.names, self.shapes)
 
     def targets(self) -> list[Target]:
         """The failures as arithmetic, tensor by tensor."""
@@ -101,7 +122,7 @@ class Schedule:
         return targets
 
     def to_frame(self) -> pd.DataFrame:
-        """The columns time, tensor, index, fault, bit, value, timescale and site."""
+        """The columns time, tensor, index, fault, bit, value, timescale and site; and injection, if set."""
         from outlast.faults.frames import as_frame
 
         return as_frame(self.failures, self.names)
@@ -112,6 +133,7 @@ class Schedule:
 
         Args:
             frame: A row for each failure. It needs tensor, index, fault and the columns that its faults use.
+                An index may be a tuple. The columns Layer, TensorIndex and Bit list flips in weights.
         """
         from outlast.faults.frames import read_frame
 
@@ -127,6 +149,8 @@ class Schedule:
             seed: Fixes what the fault draws, such as signs.
         """
         fault = as_fault(fault)
+        if fault.is_pattern:
+            raise InputError("A mask says which cells failed, so its fault cannot be a burst or a block.")
         if fault.positions(64) is not None:
             raise InputError("A mask does not say which bits failed; use Schedule.from_frame.")
         masks = {name: torch.as_tensor(mask).bool().cpu().numpy() for name, mask in failed.items()}
@@ -150,7 +174,7 @@ class Schedule:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Schedule:
-        """Read what `save` wrote.
+        """Read what `save` wrote, or a CSV file with the columns Layer, TensorIndex and Bit.
 
         Args:
             path: The file. If you edit it, delete its `# checksum` line.
@@ -220,6 +244,18 @@ class Grouped(Schedule):
 
     def _rows_of(self, span: slice) -> NDArray[np.intp]:
         return self._rows[span]
+
+
+def _keep_apart(injections: Sequence[NDArray[np.int32]]) -> None:
+    """Move each column's numbers past those of the earlier ones, in place, if it shares any with them."""
+    used: set[int] = set()
+    for numbers in injections:
+        is_numbered = numbers >= 0
+        if not used.isdisjoint(own := numbers[is_numbered].tolist()):
+            if max(own) + (shift := max(used) + 1 - min(own)) > np.iinfo(numbers.dtype).max:
+                raise InputError("These schedules' injection numbers are too large to keep apart.")
+            numbers[is_numbered] += shift
+        used.update(numbers[is_numbered].tolist())
 
 
 def _spans(counts: ArrayLike) -> list[slice]:

@@ -9,11 +9,12 @@ import pandas as pd
 
 from outlast.checksums import checksum
 from outlast.errors import InputError
+from outlast.faults.frames import is_fault_list
 from outlast.faults.schedule import Shapes
 from outlast.jobs.atomic import write_atomically
 
 _SIGNATURE, _CHECKSUM, _SHAPES = "# outlast schedule, format ", "# checksum ", "# masks "
-_VERSIONS = "1", "2"
+_VERSIONS = "1", "2", "3"
 
 
 def write_schedule(path: Path, table: pd.DataFrame, shapes: Shapes) -> None:
@@ -26,9 +27,9 @@ def write_schedule(path: Path, table: pd.DataFrame, shapes: Shapes) -> None:
 def read_schedule(path: Path) -> tuple[pd.DataFrame, Shapes]:
     """The table, as text, and the shapes. A file with no checksum is old or edited, and is taken as it is."""
     version, text = _take(_SIGNATURE, path.read_text("utf-8-sig", "replace"))
-    if version is None:
+    if version is None and not is_fault_list(text.partition("\n")[0].replace('"', "").split(",")):
         raise InputError(f"{path} is not a saved schedule. Read other tables with Schedule.from_frame.")
-    if version not in _VERSIONS:
+    if version not in (None, *_VERSIONS):
         raise InputError(f"{path} has format {version}; this Outlast reads 1 to {_VERSIONS[-1]}. Upgrade it.")
     stated, text = _take(_CHECKSUM, text)
     if stated is not None and stated != checksum(text):

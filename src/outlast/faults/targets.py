@@ -23,6 +23,9 @@ def locate(model: nn.Module, schedule: Schedule, sites: Sites | None = None) -> 
         raise InputError(f"Expected a Schedule, such as wear.sample(model); got {type(schedule).__name__}.")
     sites = sites or sites_of(model)
     require_shapes(model, schedule)
+    if schedule.has_tuples:
+        unpacked = {name: site for name, site in sites.items() if site.size == site.tensor.numel()}
+        schedule = schedule.flattened({name: site.tensor.shape for name, site in unpacked.items()})
     targets = _under_first_names(schedule, sites).targets()
     stored = [target.name for target in targets if target.site == "weight"]
     if unknown := [name for name in stored if name not in sites]:

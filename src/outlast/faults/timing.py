@@ -32,6 +32,12 @@ class Timing(ABC):
             horizon: The length of the service.
         """
 
+    def upsets(self, components: int, horizon: float) -> float | None:
+        """If the law is a constant rate, the mean number of events by the horizon, none of which uses up its
+        component. Otherwise None, and no component is struck twice.
+        """
+        return None
+
     def resized(self, ratio: float) -> Timing:
         """The law that gives a model with `ratio` times the components the same rate per component."""
         return self
@@ -81,7 +87,9 @@ class Exactly(Timing):
 
 @dataclass(frozen=True)
 class Poisson(Timing):
-    """Failures arrive at `rate` per unit of time in the whole model, until no component is left.
+    """Failures arrive at `rate` per unit of time in the whole model.
+
+    A bit flip can strike the same bit again. Any other fault goes on until no component is left.
 
     Args:
         rate: The mean number of failures for each input served, or each training step.
@@ -112,6 +120,9 @@ class Poisson(Timing):
         total = self.rate * horizon
         return -math.expm1(-total) * components if self.per_component else min(total, components)
 
+    def upsets(self, components: int, horizon: float) -> float:
+        return self.rate * horizon * (components if self.per_component else 1)
+
     def resized(self, ratio: float) -> Timing:
         return self if self.per_component else replace(self, rate=self.rate * ratio)
 
@@ -137,6 +148,9 @@ class FIT(Timing):
 
     def expected(self, components: int, horizon: float) -> float:
         return -math.expm1(-self.rate * 1e-9 * self.hours) * components
+
+    def upsets(self, components: int, horizon: float) -> float:
+        return self.rate * 1e-9 * self.hours * components
 
 
 @dataclass(frozen=True)

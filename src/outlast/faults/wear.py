@@ -9,13 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from outlast.batches import Indices
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
 from outlast.faults.components import PARTS, Group, left_out, select
 from outlast.faults.kinds import PRESETS, Fault, as_fault
+from outlast.faults.patterns import Pattern
 from outlast.faults.records import FailureColumns
 from outlast.faults.schedule import Grouped, Schedule, Section
-from outlast.faults.timing import Timing
+from outlast.faults.timing import Poisson, Timing
 from outlast.memory_limits import require_memory
+
+_UPSET_BYTES = 32
 
 type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
 
@@ -24,13 +28,15 @@ type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
 class Wear:
     """What breaks, where and when.
 
-    Under a bit fault each bit is a component, so a fraction is a bit error rate.
+    Under a bit fault each bit is a component, so a fraction is a bit error rate. Under a `Burst` or a
+    `Block`, counts and rates are those of events.
 
     Args:
         fault: A `Fault`, or a preset's name such as "dead", "stuck" or "bitflip".
         on: "memory" (all that is stored), "links" (or "weights"), "biases", "gains", "parameters" (those
             three), "buffers", "scales", "nodes", or several. By default a bit fault strikes memory, and
-            any other links.
+            any other links. "activations" goes alone, and is transient: `when` then gives the faults that
+            each input meets, in `sweep` or under `Resampled`.
         when: A `Timing`. Calls that choose their own rates, such as `sweep`, need none.
         match: Only tensors whose state-dict names fit these patterns, with `*` and `?`. A module's name
             covers all that it holds.
@@ -71,7 +77,9 @@ class Wear:
         )
         require_count("The number of kinds of component", len(self.on))
         for part in self.on:
-            require_choice("kind of component", part, PARTS)
+            require_choice("kind of component", part, [*PARTS, "activations"])
+        if "activations" in self.on and not self.is_transient:
+            raise InputError("Faults in activations are transient, so they cannot share a Wear with others.")
 
     def __str__(self) -> str:
         named = next((name for name, preset in PRESETS.items() if preset == self.fault), repr(self.fault))
@@ -80,16 +88,49 @@ class Wear:
         timing = f", failing as {self.when}" if self.when else ""
         return f"{named} {' and '.join(self.on)}{matching}{sparing}{timing}"
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether it strikes activations, anew for each input."""
+        return set(self.on) == {"activations"}
+
     def groups(self, model: nn.Module) -> list[Group]:
         """The tensors that this wear can strike."""
-        groups = select(model, self.on, self.match, self.exclude)
+        if self.is_transient:
+            raise InputError(
+                "Faults in activations are transient, and each input meets its own, so they make no schedule "
+                "and wear nothing out. Use assess or sweep with on='activations', or train(Resampled(wear))."
+            )
+        return self.among(select(model, self.on, self.match, self.exclude))
+
+    def among(self, groups: Sequence[Group]) -> list[Group]:
+        """Those of some groups that have bits for this wear to strike."""
         self.fault.positions(max(group.width for group in groups))  # Refuses a bit that none of them has.
-        return [group for group in groups if self._components_in(group)]
+        return [group for group in groups if self.components_in(group)]
 
     def positions(self, group: Group) -> tuple[int, ...] | None:
-        """The bits of a group's words that can fail; None if they fail whole."""
-        named = self.fault.positions(64)
-        return named and tuple(bit for bit in named if bit < group.width)
+        """The bits that are components at each of a group's `places`; None if a place fails whole."""
+        bits = group.bits_under(self.fault)
+        return self.fault.first_bits(bits) if bits and isinstance(self.fault, Pattern) else bits
+
+    def places(self, group: Group) -> int:
+        """How many numbers a group has, or how many blocks."""
+        return self.fault.places(group) if isinstance(self.fault, Pattern) else group.size
+
+    def components_in(self, group: Group) -> int:
+        """How many of a group's components can fail."""
+        bits = self.positions(group)
+        return self.places(group) * (1 if bits is None else len(bits))
+
+    def extent(self, groups: Sequence[Group]) -> float:
+        """The most rows that an event takes in a schedule, on average over the groups' components."""
+        if not isinstance(self.fault, Pattern):
+            return 1
+        extents, counts = list(map(self.fault.extent, groups)), list(map(self.components_in, groups))
+        return float(np.average(extents, weights=counts))
+
+    def spread(self, events: Schedule, groups: Sequence[Group], rng: np.random.Generator) -> Schedule:
+        """The failures that some events cause, each of which names a component of these groups."""
+        return self.fault.spread(events, groups, rng) if isinstance(self.fault, Pattern) else events
 
     def left_out(self, model: nn.Module) -> str:
         """A sentence on the memory that this wear spares, or "" if there is none to speak of.
@@ -105,16 +146,17 @@ class Wear:
         Args:
             model: The module whose components count.
         """
-        return sum(self._components_in(group) for group in self.groups(model))
+        return sum(map(self.components_in, self.groups(model)))
 
     def expected(self, model: nn.Module, horizon: float = 0) -> float:
-        """About how many failures a sample would hold.
+        """About how many events a sample would hold.
 
         Args:
             model: The module whose components count.
             horizon: The length of the service, in inputs served or training steps.
         """
-        return self._timing().expected(self.components(model), horizon)
+        components = self.components(model)
+        return self._upsets(components, horizon) or self._timing().expected(components, horizon)
 
     def at_rate_of(self, reference: nn.Module, model: nn.Module) -> Wear:
         """The wear that gives `model` the rate per component that this one gives `reference`.
@@ -127,7 +169,9 @@ class Wear:
         return self if self.when is None else replace(self, when=self.when.resized(ratio))
 
     def sample(self, model: nn.Module, horizon: float = 0, seed: Seed = 0) -> Schedule:
-        """Draw the failures up to `horizon`, uniformly over components and none twice. No weight is read.
+        """Draw the failures up to `horizon`, uniformly over components. No weight is read.
+
+        None fails twice, but for bit flips under `Poisson` or `FIT`.
 
         Args:
             model: The module that fails. It may be on the meta device.
@@ -141,8 +185,13 @@ class Wear:
         """`sample`, for a loop that has looked the groups up once."""
         require_between("horizon", horizon, 0)
         rng = np.random.default_rng(seed)
-        times = self._timing().times(sum(map(self._components_in, groups)), horizon, rng)
-        index, spans = self._choose(groups, len(times), rng)
+        components = sum(map(self.components_in, groups))
+        if upsets := self._upsets(components, horizon):
+            require_memory(f"a sample of {upsets:.3g} upsets", int(_UPSET_BYTES * upsets))
+            times = horizon * rng.random(rng.poisson(upsets))
+        else:
+            times = self._timing().times(components, horizon, rng)
+        index, spans = self._choose(groups, len(times), rng, replace=bool(upsets))
         for span in spans if horizon else ():
             rng.shuffle(index[span])
             times[span].sort()
@@ -159,14 +208,26 @@ class Wear:
             index[span], stages[span] = index[span][order], stages[span][order]
         return self._schedule(groups, spans, index, stages, rng)
 
+    def draw_for_inputs(self, groups: Sequence[Group], counts: Indices, rng: np.random.Generator) -> Schedule:
+        """A sample in which input k meets `counts[k]` events of its own, at time k."""
+        starts = np.cumsum([0, *map(self.components_in, groups)])
+        require_memory("the faults of a batch", _UPSET_BYTES * int(counts.sum()))
+        repeats = isinstance(self.when, Poisson)
+        chosen = [rng.choice(starts[-1], count, repeats, shuffle=False) for count in counts if count]
+        index, inputs = np.concatenate([np.empty(0, int), *chosen]), np.arange(len(counts)).repeat(counts)
+        owners = starts.searchsorted(index, "right") - 1
+        order = owners.argsort(kind="stable")
+        spans = [slice(*ends) for ends in pairwise(owners[order].searchsorted(range(len(starts))).tolist())]
+        return self._schedule(groups, spans, (index - starts[owners])[order], inputs[order], rng)
+
     def _choose(
-        self, groups: Sequence[Group], count: int, rng: np.random.Generator
+        self, groups: Sequence[Group], count: int, rng: np.random.Generator, *, replace: bool = False
     ) -> tuple[NDArray[np.int64], list[slice]]:
         """Some components, each numbered within its group, and where each group's stand among them."""
-        starts = list(accumulate(map(self._components_in, groups), initial=0))
+        starts = list(accumulate(map(self.components_in, groups), initial=0))
         # For a large share, NumPy shuffles a list of them all.
-        require_memory("sampling these failures", 8 * starts[-1] if 20 * count > starts[-1] else 0)
-        index = np.sort(rng.choice(starts[-1], count, replace=False, shuffle=False))
+        require_memory("sampling these failures", 8 * starts[-1] * (20 * count > starts[-1] and not replace))
+        index = np.sort(rng.choice(starts[-1], count, replace=replace, shuffle=False))
         spans = [slice(*ends) for ends in pairwise(index.searchsorted(starts).tolist())]
         for span, start in zip(spans[1:], starts[1:], strict=False):
             index[span] -= start
@@ -181,7 +242,7 @@ class Wear:
         rng: np.random.Generator,
     ) -> Schedule:
         """The failures of some chosen components, which in each span are in time order."""
-        bits = np.empty(len(index), np.int8)
+        bits = np.full(len(index), -1, np.int8)
         for group, span in zip(groups, spans, strict=True):
             if positions := self.positions(group):
                 index[span], bit = np.divmod(index[span], len(positions))
@@ -193,16 +254,16 @@ class Wear:
         if self.fault.positions(64) is not None:
             columns["bit"] = bits
         sections = [Section(group.site, group.name, span) for group, span in zip(groups, spans, strict=True)]
-        return Grouped(columns, sections, int(rng.random() * 2**53) if times is None else None)
+        events = Grouped(columns, sections, int(rng.random() * 2**53) if times is None else None)
+        return self.spread(events, groups, rng)
+
+    def _upsets(self, components: int, horizon: float) -> float | None:
+        return self._timing().upsets(components, horizon) if self.fault.recurs else None
 
     def _timing(self) -> Timing:
         if self.when is None:
             raise InputError("This Wear has no `when`: give it Exactly, Poisson, FIT or Weibull.")
         return self.when
-
-    def _components_in(self, group: Group) -> int:
-        bits = self.positions(group)
-        return group.size * (1 if bits is None else len(bits))
 
 
 def _several(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -64,6 +64,8 @@ def fresh_strikes(
     """What it takes to resample `wear` in each run, and the sites that it strikes."""
     if not isinstance(wear.when, Exactly) or wear.fault.positions(32) is not None:
         raise UnsuitableError("The kernel resamples only an exact count or fraction of whole components.")
+    if wear.is_transient or wear.fault.is_pattern:
+        raise UnsuitableError("The kernel resamples neither blocks nor activations.")
     groups, kinds = wear.groups(model), blank_failures(_KINDS_DRAWN)
     count = len(wear.draw(groups, 0, 0))
     wear.fault.draw(kinds, np.random.default_rng(seeds[0]))

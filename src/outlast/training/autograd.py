@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from outlast.faults.damage import damage
 from outlast.modules import in_mode, seeded
 from outlast.training.config import Replica, TrainingConfig, diverged, learnt_nothing, trainable
 from outlast.training.losses import rule_objective
-from outlast.training.resampled import FreshFailures
+from outlast.training.resampled import striker
 
 
 def train_by_autograd(replica: Replica, config: TrainingConfig) -> None:
@@ -29,7 +28,11 @@ def train_by_autograd(replica: Replica, config: TrainingConfig) -> None:
         optimiser.register_step_post_hook(partial(_clip_links, parameters, rule.clip))
     has_failures, took_a_step = config.has_failures(replica), parameters[0].new_zeros((), dtype=torch.bool)
     statistics = _running_statistics(model) if has_failures else []
-    fresh = config.resampled and FreshFailures(model, config.resampled, np.random.default_rng(replica.seed))
+
+    def loss(rows: Tensor) -> Tensor:
+        return objective(model, batches.take(replica.inputs, rows), batches.take(replica.targets, rows))
+
+    strike = config.resampled and striker(model, config.resampled, loss, replica.rows, replica.seed)
 
     with seeded(replica.seed), in_mode(model, training=True), torch.enable_grad(), ExitStack() as stack:
         damaged = stack.enter_context(damage(model, replica.schedule)) if len(replica.schedule) else None
@@ -37,10 +40,8 @@ def train_by_autograd(replica: Replica, config: TrainingConfig) -> None:
             if damaged is not None:
                 damaged.advance(step)
             optimiser.zero_grad()
-            with _kept_finite(statistics), fresh.strike() if fresh else nullcontext():
-                objective(
-                    model, batches.take(replica.inputs, rows), batches.take(replica.targets, rows)
-                ).backward()
+            with _kept_finite(statistics), strike(len(rows)) if strike else nullcontext():
+                loss(rows).backward()
             rate = optimiser.param_groups[0]["lr"] = rule.learning_rate * (1 - rule.anneal * step / steps)
             cap = min(rule.max_norm or math.inf, (rule.max_step or math.inf) / rate)
             took_a_step |= _limit_gradient(parameters, cap) if has_failures or cap < math.inf else True

@@ -1,7 +1,7 @@
 """Fresh failures for every training step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError, require_between
+from outlast.faults.activations import Run, activations
 from outlast.faults.damage import Damage
 from outlast.faults.records import Hits, Target
 from outlast.faults.sites import sites_of
 from outlast.faults.targets import locate
+from outlast.faults.transients import Transients
 from outlast.faults.wear import Wear
 from outlast.kernel.plan import is_affine
+from outlast.modules import in_mode
 
 # Drawing failures costs more than a step, so each draw serves this many, rotated to new places every time.
 # A uniform choice of components stays uniform when rotated: every step sees the wear's own distribution.
@@ -26,7 +29,7 @@ class Resampled:
     """Each step meets its own sample of what `wear` breaks by `horizon`, and leaves none of it behind.
 
     Args:
-        wear: What fails, and at what rate.
+        wear: What fails, and at what rate. With `on="activations"`, each input of a step meets its own.
         horizon: The time up to which each sample is drawn.
     """
 
@@ -37,6 +40,20 @@ class Resampled:
         if not isinstance(self.wear, Wear):
             raise InputError(f"Only a Wear can be resampled; got {type(self.wear).__name__}.")
         require_between("horizon", self.horizon, 0)
+        if self.horizon and self.wear.is_transient:
+            raise InputError("Faults in activations last for one input, so they take no horizon.")
+
+
+def striker(
+    model: nn.Module, resampled: Resampled, run: Run, rows: int, seed: int
+) -> Callable[[int], AbstractContextManager[None]]:
+    """A function of a step's batch size, which puts fresh failures into a model for that step."""
+    rng, wear = np.random.default_rng(seed), resampled.wear
+    if not wear.is_transient:
+        failures = FreshFailures(model, resampled, rng)
+        return lambda _: failures.strike()
+    with in_mode(model, training=False):
+        return Transients(model, wear, activations(model, wear, run, rows).calls, rng).striking
 
 
 class FreshFailures:
@@ -50,6 +67,8 @@ class FreshFailures:
         # What a fault makes of a quantised number depends on which it is, so those faults cannot be moved.
         sites = (self._sites[group.name] for group in self._groups if group.site == "weight")
         self._rotates = all(site.format and site.format.is_native and not site.zeros for site in sites)
+        self._is_shaped = resampled.wear.fault.is_pattern  # Moved along, a row would be a row no more.
+        self._rotates &= not self._is_shaped
         self._masks: list[_AffineMask] = []
         self._others: list[Target] = []
         self._steps = 0
@@ -77,7 +96,7 @@ class FreshFailures:
         self._masks, self._others = [], []
         for target in locate(self._model, wear.draw(self._groups, horizon, self._rng), self._sites):
             weight = self._sites[target.name].tensor if target.site == "weight" else None
-            if weight is not None and weight.requires_grad and is_affine(target.hits):
+            if weight is not None and weight.requires_grad and is_affine(target.hits) and not self._is_shaped:
                 self._masks.append(_AffineMask(weight, target.hits))
             else:
                 require_time_to_drift(target.hits, horizon)

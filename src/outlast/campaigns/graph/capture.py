@@ -16,7 +16,6 @@ from outlast import batches
 from outlast.batches import Batch
 from outlast.campaigns.graph.recording import Recorder
 from outlast.campaigns.graph.trace import LEADING, BatchLayout, Node, Size, Trace, Value, aten, lineage
-from outlast.campaigns.pairs import hooked
 from outlast.campaigns.workload import Workload
 from outlast.errors import is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
@@ -87,7 +86,7 @@ def _record(
     recorder, rows = Recorder(), batches.each(torch.clone, rows)
     with ExitStack() as taps:
         for key in watched:
-            taps.enter_context(hooked(_Tap(model_copy.model, *key, partial(recorder.tap, key))))
+            taps.enter_context(_Tap(model_copy.model, *key, partial(recorder.tap, key)).attached())
         recorder.watch(lambda: workload.outputs(model_copy, rows), batches.tensors(rows))
     return recorder
 
@@ -98,6 +97,7 @@ class _Tap(OutputFaults):
     def __init__(self, model: nn.Module, site: str, name: str, mark: Callable[[Tensor], Tensor]) -> None:
         super().__init__(model, Target(site, name, Hits(1)))
         self._mark = mark
+        self.advance(0)
 
     def corrupted(self, output: Tensor) -> Tensor:
         return self._mark(output)

@@ -1,5 +1,7 @@
 """Where a fault enters a trace: the first values that it changes."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
 
@@ -14,25 +16,28 @@ from outlast.campaigns.graph.lipschitz import may_matter
 from outlast.campaigns.graph.propagation import HUGE, Frontier, Propagator
 from outlast.campaigns.graph.recurrent import RecurrentMatrix
 from outlast.campaigns.graph.trace import LEADING, Node, Trace, Value, aten
-from outlast.campaigns.pairs import FaultBatch, Pairs, WeightPatches
+from outlast.campaigns.pairs import FaultBatch, Pairs
+from outlast.campaigns.strikes import OutputStrikes, WeightPatches
 from outlast.evaluation.tensors import is_same, memory_of, moved_to
 from outlast.faults.components import nodes_of
 from outlast.faults.records import Target
 from outlast.faults.targets import require_inside, require_width
-from outlast.faults.words import corrupt
+from outlast.faults.words import corrupt, within
 
 # With this many rows for each fault, PyTorch's fused recurrent layers beat a batch of faults cell by cell.
 _FUSED_ROWS = 6
 _MANY_PAIRS = 256  # Fewer do not repay the pass over the weights that finds a gain.
 _USELESS_GAIN = 1e6  # With more, a bound rules out no fault that rounding does not hide.
 
+type Injector = WeightInjector | OutputInjector | MixedInjector
+
 
 class WeightInjector:
-    """Faults in one stored weight. They reach the rows through its `views`, at node `start` or later."""
+    """Faults in stored weights. They reach the rows through each one's `views`, at node `start` or later."""
 
-    def __init__(self, trace: Trace, views: list[Value]) -> None:
+    def __init__(self, trace: Trace, views: Sequence[list[Value]]) -> None:
         self._views = views
-        reached = dict.fromkeys(views)
+        reached = dict.fromkeys(view for own in views for view in own)
         self._refolded = []
         for node in trace.folded:
             if any(value in reached for value in node.inputs):
@@ -44,9 +49,11 @@ class WeightInjector:
 
     def inject(self, propagator: Propagator, fault_batch: FaultBatch) -> None:
         """Start each pair at the first use that its fault reaches, by the cheapest way that is right."""
-        patches = fault_batch.patches
-        assert patches is not None
-        found = follow(patches.stored, Edits(patches.index, patches.values), self._views, self._refolded)
+        weights = [each for each in fault_batch.strikes if isinstance(each, WeightPatches)]
+        if len(weights) > 1 or not (patches := weights[0]).narrow:  # Short cuts follow one element only.
+            self._rerun(propagator, weights, fault_batch.pairs, self.start)
+            return
+        found = follow(patches.stored, Edits(patches.index, patches.values), self._views[0], self._refolded)
         if len(self._uses) == 1:
             node, value = self._uses[0]
             fault_batch = _screened(node, value, found[value], propagator, fault_batch)
@@ -62,39 +69,43 @@ class WeightInjector:
                 is_only_use = reduce(Tensor.__and__, (~later for later in reaches[place + 1 :]), starting)
                 starting = starting & ~_short_cut(node, value, edits, propagator, pairs, is_only_use)
             if starting.any():
-                self._rerun(propagator, patches, pairs.where(starting), node.place)
+                self._rerun(propagator, weights, pairs.where(starting), node.place)
 
-    def _rerun(self, propagator: Propagator, patches: WeightPatches, pairs: Pairs, start: int) -> None:
-        """Run the model's own nodes on the faulty weight, from `start` until it is used no more."""
+    def _rerun(self, propagator: Propagator, weights: list[WeightPatches], pairs: Pairs, start: int) -> None:
+        """Run the model's own nodes on the faulty weights, from `start` until they are used no more."""
         stop = self._uses[-1][0].place + 1
         size = min(propagator.plan.sizes[start:stop])
-        literal = (~(patches.values.double().abs() < HUGE)).tolist()
+        are_huge = [each.any_of(~(each.values.double().abs() < HUGE)) for each in weights]
+        literal = torch.stack(are_huge).any(0).tolist()
         for fault, own in pairs.by_fault():
             for part in slices(len(own), size):
                 # Other frontiers may run as soon as this one is added, so by then the weight must be healthy.
-                with patches.in_force(fault):
-                    stored = patches.stored
+                with ExitStack() as patched:
+                    for each in weights:
+                        patched.enter_context(each.in_force(fault))
+                    stored = [each.stored for each in weights]
                     constants = self._constants(stored, start)
                     frontier = Frontier(own.ids[part], own.rows[part], start, dict(constants), literal[fault])
                     propagator.advance(frontier, stop if constants else start)
                     frontier.faulty = {value: _apart(held, stored) for value, held in frontier.faulty.items()}
                 propagator.add(frontier)
 
-    def _constants(self, stored: Tensor, start: int) -> dict[Value, Tensor]:
-        """The constants that nodes from `start` on read, where the patched weight has changed them."""
-        # Views that were taken while the weight was borrowed still show the original.
-        stale = (view for view in self._views if memory_of(view.tensor) != memory_of(stored))
-        remade = {view: moved_to(stored.untyped_storage(), view.tensor) for view in stale}
+    def _constants(self, stored: list[Tensor], start: int) -> dict[Value, Tensor]:
+        """The constants that nodes from `start` on read, where the patched weights have changed them."""
+        shown = {view: weight for weight, views in zip(stored, self._views, strict=True) for view in views}
+        # Views that were taken while a weight was borrowed still show the original.
+        stale = (view for view, weight in shown.items() if memory_of(view.tensor) != memory_of(weight))
+        remade = {view: moved_to(shown[view].untyped_storage(), view.tensor) for view in stale}
         for node in self._refolded:
             node.run_on(remade, 0)
         read_later = {value: value.read_from(remade) for node, value in self._uses if node.place >= start}
-        return {v: now for v, now in read_later.items() if v in self._views or not is_same(now, v.tensor)}
+        return {v: now for v, now in read_later.items() if v in shown or not is_same(now, v.tensor)}
 
 
-def _apart(held: Tensor | Channel, stored: Tensor) -> Tensor:
+def _apart(held: Tensor | Channel, stored: list[Tensor]) -> Tensor:
     """A value that stays as it is when a weight is restored, which an expanded view of that would not."""
     assert isinstance(held, Tensor)
-    return held.clone() if memory_of(held) == memory_of(stored) else held
+    return held.clone() if memory_of(held) in map(memory_of, stored) else held
 
 
 def _screened(
@@ -171,12 +182,17 @@ class OutputInjector:
         self.start = self._taps[0].place if self._taps else len(trace.nodes)
 
     def inject(self, propagator: Propagator, fault_batch: FaultBatch) -> None:
-        """Start each pair with one faulty channel."""
-        value, neurons, hits = self._taps[0].outputs[0], self._neurons, fault_batch.target.hits
+        """Start each pair with one faulty channel, or with a whole value if its fault has several hits."""
+        (strikes,) = fault_batch.strikes
+        assert isinstance(strikes, OutputStrikes)
+        value, neurons, hits = self._taps[0].outputs[0], self._neurons, strikes.target.hits
         if len(self._taps) > 1 or value.rows != LEADING:
             propagator.declined.append(fault_batch.pairs.ids)
             return
-        what = f"the output of {fault_batch.target.name}"
+        if not strikes.narrow:
+            self._inject_whole(propagator, strikes, value, fault_batch.pairs)
+            return
+        what = f"the output of {strikes.target.name}"
         require_inside(what, neurons.count if neurons else value.shape.numel(), hits)
         require_width(what, value.dtype.itemsize * 8, hits)
 
@@ -199,3 +215,25 @@ class OutputInjector:
                 own_peaks = None if own_peaks is None else own_peaks.amax((0, 1))
                 channel.values[cells] = corrupt(channel.values[cells], own, own_peaks)
             propagator.add_channels(Frontier(part.ids, part.rows, self.start + 1, {value: channel}))
+
+    def _inject_whole(
+        self, propagator: Propagator, strikes: OutputStrikes, value: Value, pairs: Pairs
+    ) -> None:
+        for fault, own in pairs.by_fault():
+            faults = strikes.alone(fault)
+            for part in slices(len(own), propagator.plan.sizes[self.start]):
+                faulty = faults.corrupted(propagator.golden.read(value, own.rows[part]))
+                literal = not within(faulty, HUGE)
+                propagator.add(
+                    Frontier(own.ids[part], own.rows[part], self.start + 1, {value: faulty}, literal)
+                )
+
+
+class MixedInjector:
+    """Faults that strike an output and something else at once, which are left to the plain route."""
+
+    start = 0
+
+    def inject(self, propagator: Propagator, fault_batch: FaultBatch) -> None:
+        """Decline every pair."""
+        propagator.declined.append(fault_batch.pairs.ids)

@@ -13,16 +13,16 @@ from outlast import batches
 from outlast.batches import Indices
 from outlast.campaigns.graph.capture import Uncapturable, capture
 from outlast.campaigns.graph.golden_run import GoldenRun
-from outlast.campaigns.graph.injection import OutputInjector, WeightInjector
+from outlast.campaigns.graph.injection import Injector, MixedInjector, OutputInjector, WeightInjector
 from outlast.campaigns.graph.plan import ExecutionPlan
 from outlast.campaigns.graph.propagation import Propagator
 from outlast.campaigns.graph.trace import OperatorError, Value
 from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch
+from outlast.campaigns.strikes import Strikes
 from outlast.campaigns.workload import Workload, packed
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.tensors import memory_of
-from outlast.faults.records import Target
 
 _ROWS_CHECKED, _MOST_ROWS = 64, 8192
 
@@ -61,7 +61,7 @@ class GraphRoute:
             if value.constant is not None and value.from_weights:
                 views[memory_of(value.constant)].append(value)
         self._views = {name: views[memory] for name, memory in model_copy.memories.items()}
-        self._injectors: dict[tuple[str, str], WeightInjector | OutputInjector] = {}
+        self._injectors: dict[tuple[tuple[str, str], ...], Injector] = {}
         self._block: _CachedBlock | None = None
         fitting = rows_that_fit(self.row_bytes, memory)
         self._check(np.arange(len(workload) if len(workload) <= fitting else min(fitting, _ROWS_CHECKED)))
@@ -82,7 +82,7 @@ class GraphRoute:
 
     @torch.inference_mode()
     def _follow(self, rows: Indices, fault_batches: Sequence[FaultBatch], outcomes: Outcomes) -> list[Tensor]:
-        injectors = [self._injector_for(fault_batch.target) for fault_batch in fault_batches]
+        injectors = [self._injector_for(fault_batch.strikes) for fault_batch in fault_batches]
         block = self._load(rows, min(each.start for each in injectors))
 
         def finish(ids: Tensor, rows: Tensor, outputs: Tensor) -> None:
@@ -97,12 +97,14 @@ class GraphRoute:
         propagator.flush()
         return propagator.declined
 
-    def _injector_for(self, target: Target) -> WeightInjector | OutputInjector:
-        if (key := (target.site, target.name)) not in self._injectors:
-            if target.site == "weight":
-                self._injectors[key] = WeightInjector(self._trace, self._views[target.name])
+    def _injector_for(self, strikes: Sequence[Strikes]) -> Injector:
+        if (key := tuple((each.target.site, each.target.name) for each in strikes)) not in self._injectors:
+            if all(site == "weight" for site, _ in key):
+                self._injectors[key] = WeightInjector(self._trace, [self._views[name] for _, name in key])
+            elif len(key) == 1:
+                self._injectors[key] = OutputInjector(self._trace, self._model_copy.model, strikes[0].target)
             else:
-                self._injectors[key] = OutputInjector(self._trace, self._model_copy.model, target)
+                self._injectors[key] = MixedInjector()
         return self._injectors[key]
 
     def _load(self, rows: Indices, start: int) -> _CachedBlock:
