@@ -17,6 +17,8 @@ from .faults.kinds import Saturated as Saturated
 from .faults.kinds import Stuck as Stuck
 from .faults.kinds import StuckBit as StuckBit
 from .faults.kinds import Weakened as Weakened
+from .faults.patterns import Block as Block
+from .faults.patterns import Burst as Burst
 from .faults.schedule import Schedule as Schedule
 from .faults.sites import Site as Site
 from .faults.sites import inventory as inventory
