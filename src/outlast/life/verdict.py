@@ -75,8 +75,9 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     share = settings.share_at_horizon
     opening = "With no rate given," if settings.rate_was_chosen else "Here"
     floor = settings.reference - settings.drop
+    harm = f"{_percent(share)} of the components fail" if share <= 1 else f"a bit has {share:.3g} upsets"
     sentences.append(
-        f"{opening} {_percent(share)} of the components fail over {settings.duration(settings.horizon)} "
+        f"{opening} {harm} over {settings.duration(settings.horizon)} "
         f"{settings.unit}, and life ends when {settings.score} falls from the healthy network's "
         f"{settings.reference:#.3g} to under {floor:#.3g}."
     )
