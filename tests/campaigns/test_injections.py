@@ -109,6 +109,16 @@ def test_events_of_random_sizes_cannot_be_counted():
         outlast.assess(*cnn(), "burst", exhaustive=True)
 
 
+def test_a_life_counts_events_and_ends_with_the_first_dead_row():
+    model, x = nn.Linear(10, 10, bias=False), torch.eye(10).repeat(10, 1)
+    model.weight.data = 1 + torch.eye(10)
+    wear = Wear(Block("dead", (1, None)), when=Exactly(fraction=0.5))
+    options = {"strategies": "single", "stream": x, "runs": 4, "horizon": 10**6, "jobs": SERIAL}
+    assert outlast.lifetime(model, (x, x.argmax(1)), wear, **options)["single"].life.value == pytest.approx(
+        0.1
+    )
+
+
 def test_a_sweep_fails_whole_rows():
     model, x = nn.Linear(10, 10, bias=False), torch.eye(10)
     model.weight.data = 1 + torch.eye(10)

@@ -123,6 +123,6 @@ def _struck(values: Tensor, hits: Hits) -> Tensor:
     return view.stored
 
 
-def _bounds(faults: Indices) -> list[int]:
+def _bounds(faults: Indices) -> Indices:
     """Where each fault starts in a sorted list of them, and where the last ends."""
-    return [0, *np.bincount(faults).cumsum().tolist()]
+    return np.append(0, np.bincount(faults).cumsum())
