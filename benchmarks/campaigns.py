@@ -71,8 +71,8 @@ def timed(function, *args, **kwargs):
     return clock() - started, result
 
 
-def flips(model, count, seed):
-    return outlast.Wear("bitflip", when=outlast.Exactly(count)).sample(model, seed=seed)
+def flips(model, count, seed, on="links"):
+    return outlast.Wear("bitflip", on, outlast.Exactly(count)).sample(model, seed=seed)
 
 
 def listed(schedule):
@@ -108,9 +108,9 @@ def changed_by(inject, model, x, faults, batch):
     return torch.stack(rows).cpu().numpy(), np.diff([*starts, clock()])
 
 
-def compare(name, model, x, count, sample, seed, others=()):
+def compare(name, model, x, count, sample, seed, others=(), on="links"):
     """Print a row for the loop and for each of the `others`, each a name and an injector."""
-    schedule, batch = flips(model, count, seed), best_batch(model, x)
+    schedule, batch = flips(model, count, seed, on), best_batch(model, x)
     seconds, result = timed(outlast.replay, model, x, schedule, jobs=ONE_WORKER)
     print(f"{name}: {count:,} faults, {batches.count(x):,} inputs. Outlast {seconds:.2f} s ({result.route})")
     suspect = result.changed.any(1) | (schedule.failures["bit"] == 30)
@@ -154,7 +154,10 @@ def interval(seed):
     for name, (count, seconds) in baselines.items():
         print(f"The loop with {name}: {count:,.0f} faults, {count * seconds:,.1f} s")
     for rows in (256, 1000, 10_000):
-        runs = [timed(outlast.assess, model, images[:rows], seed=seed + k, jobs=ONE_WORKER) for k in range(5)]
+        runs = [
+            timed(outlast.assess, model, images[:rows], on="links", seed=seed + k, jobs=ONE_WORKER)
+            for k in range(5)
+        ]
         times = np.array([seconds for seconds, _ in runs])
         pairs = np.median([result.pairs for _, result in runs])
         ratios = ", ".join(f"{count * each / np.median(times):,.0f}×" for count, each in baselines.values())

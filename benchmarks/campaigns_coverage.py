@@ -54,7 +54,10 @@ if __name__ == "__main__":
         print(f"{name}: {truth:.4%} of {len(faults) * len(x):,} pairs")
         for goal in ({"relative_margin": 0.1 if truth > 0.005 else 0.25}, {"budget": 2000}):
             fault = outlast.BitFlip(bits)
-            results = [outlast.assess(model, x, fault, seed=k, jobs=ONE_WORKER, **goal) for k in range(seeds)]
+            results = [
+                outlast.assess(model, x, fault, on="links", seed=k, jobs=ONE_WORKER, **goal)
+                for k in range(seeds)
+            ]
             values = np.array([result.sdc.value for result in results]) / truth - 1
             print(
                 f"  {goal}: covered {np.mean([r.sdc.low <= truth <= r.sdc.high for r in results]):.1%}, "

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from outlast.faults.sites import sites_of
+from outlast.faults.words import as_words
+
 
 def mask(bit):
     return -(2**31) if bit == 31 else 1 << bit
@@ -15,13 +18,13 @@ def mask(bit):
 
 def loop(model, faults):
     """Flip the bit in place, and flip it back."""
-    words = {
-        name: tensor.view(-1).view(torch.int32) for name, tensor in model.state_dict().items() if tensor.ndim
-    }
+    sites = sites_of(model)
     for name, index, bit in faults:
-        words[name][index] ^= mask(bit)
+        words = as_words(sites[name].tensor.data).view(-1)
+        flip = -(1 << bit) if bit == 8 * words.itemsize - 1 else 1 << bit
+        words[index] ^= flip
         yield model
-        words[name][index] ^= mask(bit)
+        words[index] ^= flip
 
 
 def pytorchfi(model, faults, x):

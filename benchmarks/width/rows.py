@@ -180,7 +180,7 @@ def lifetime(name, strategy, runs, scored, naive=False):
 
 def replay(name, faults, rows):
     model, (x, _) = subjects.model(name), subjects.examples(name, rows)
-    schedule = outlast.Wear("bitflip", when=outlast.Exactly(faults)).sample(model)
+    schedule = outlast.Wear("bitflip", "links", outlast.Exactly(faults)).sample(model)
     listed = [(*row, slice(None)) for row in schedule.to_frame()[["tensor", "index", "bit"]].values.tolist()]
     return (
         lambda: outlast.replay(model, x, schedule, jobs=SERIAL).changed.mean(),
@@ -191,7 +191,7 @@ def replay(name, faults, rows):
 def assess(name, pairs):
     model, (x, _) = trained(name), subjects.examples(name, 256)
     return (
-        lambda: outlast.assess(model, x, budget=pairs, jobs=SERIAL).sdc.value,
+        lambda: outlast.assess(model, x, on="links", budget=pairs, jobs=SERIAL).sdc.value,
         lambda: by_hand.corruption_rate(model, x, pairs),
     )
 
@@ -201,7 +201,7 @@ def sweep(name, fault, runs, rows):
     rates = np.geomspace(*((1e-6, 1e-2) if fault == "bitflip" else (0.01, 0.7)), 8).tolist()
 
     def ours():
-        curve = outlast.sweep(model, x, fault, rates=rates, runs=runs, labels=y, jobs=SERIAL)
+        curve = outlast.sweep(model, x, fault, on="links", rates=rates, runs=runs, labels=y, jobs=SERIAL)
         return lambda: curve.summary()["mean"].mean()
 
     return ours, partial(by_hand.sweep, model, x, y, fault, rates, runs)

@@ -7,6 +7,7 @@ from .errors import InputError as InputError
 from .evaluation.evaluate import evaluate as evaluate
 from .faults.damage import damage as damage
 from .faults.formats import NumberFormat as NumberFormat
+from .faults.inventory import inventory as inventory
 from .faults.kinds import BitFlip as BitFlip
 from .faults.kinds import Dead as Dead
 from .faults.kinds import Drift as Drift
@@ -21,7 +22,6 @@ from .faults.patterns import Block as Block
 from .faults.patterns import Burst as Burst
 from .faults.schedule import Schedule as Schedule
 from .faults.sites import Site as Site
-from .faults.sites import inventory as inventory
 from .faults.sites import register_sites as register_sites
 from .faults.timing import FIT as FIT
 from .faults.timing import Exactly as Exactly

@@ -113,6 +113,13 @@ def test_its_activations_fail_at_a_rate(model, fault):
     assert found.scores[:, 0].min() == 1 > found.scores[:, 1].max()
 
 
+def test_its_activations_have_no_value_that_stands_for_zero(model):
+    with pytest.raises(InputError, match="only bit faults"):
+        outlast.assess(model, X, "dead", on="activations", budget=500, jobs=SERIAL)
+    with pytest.raises(InputError, match="only bit faults"):
+        outlast.sweep(model, X, "dead", on="activations", rates=[0.5], runs=2, jobs=SERIAL)
+
+
 @pytest.mark.parametrize("fault", ["bitflip", "stuck", "burst"])
 def test_it_is_swept_and_lives(model, fault):
     data = X, model(X).argmax(1)

@@ -68,6 +68,11 @@ def test_pt2e_keeps_codes_and_scales_and_drops_the_unused_floats(tmp_path, per_c
     assert_close(
         loaded.head.weight * loaded.head.weight_scale.reshape(-1, 1), model.head.weight, atol=0.002, rtol=0
     )
+    assert set(outlast.inventory(loaded).kind) == {"weight", "bias", "scale", "zero_point"}
+    glitches = outlast.assess(loaded, inputs, on="activations", budget=200)
+    assert "head" in glitches.by_layer.index
+    with pytest.raises(outlast.InputError, match="Cannot reach the nodes"):
+        outlast.Wear("dead", "nodes", outlast.Exactly(1)).sample(loaded)
     healthy = loaded(*inputs)
     loaded.quantize_per_tensor.scale *= 64
     assert not torch.equal(loaded(*inputs), healthy)

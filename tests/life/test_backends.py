@@ -1,5 +1,6 @@
 """The fleet and the kernel give what plain serving does."""
 
+import copy
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,6 +12,7 @@ from torch import nn
 import outlast
 from outlast import Exactly, Jobs, Strategy, Wear
 from outlast.evaluation.scorer import Scorer
+from outlast.files.scaling import Scale, Unscale
 from outlast.life.compiled import KernelServing
 from outlast.life.design import designs_for
 from outlast.life.fleet import FleetServing
@@ -25,12 +27,12 @@ WEAR = Wear("stuck", ("links", "biases"), Exactly(fraction=0.3))
 
 
 @evaluating()
-def answers(backend, strategy, networks, blobs, runs, until=640, probabilities=False):
+def answers(backend, strategy, networks, blobs, runs, until=640, probabilities=False, wear=WEAR):
     """What each run answers half-way through its life, and the backend that `lifetime` would choose."""
     (x, y), task = blobs, outlast.Classification(probabilities=probabilities)
     scorer = Scorer(task, partial(task.predict, networks[0]), x[:40], y[:40])
     service = Service(x, y, scorer, horizon=2 * until, seed=0, drop=0.05)
-    (design,) = designs_for([strategy], networks, WEAR, service, Jobs(1))
+    (design,) = designs_for([strategy], networks, wear, service, Jobs(1))
     with ExitStack() as cleanup:
         hardware = backend(Runs(design, service, runs), cleanup)
         hardware.advance(until // 3)
@@ -54,6 +56,19 @@ def test_a_fleet_equals_runs_made_one_at_a_time(name, judge, members, blobs):
     assert chosen is FleetServing
     assert not torch.allclose(together[0], together[1], atol=0.1)
     torch.testing.assert_close(together, one_at_a_time(strategy, members, blobs, 3), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["single", "tmr", "heal"])
+def test_scaling_fails_in_a_fleet_as_in_one_run(name, members, blobs):
+    torch.manual_seed(0)
+    first, last = Scale(torch.randn(8), torch.rand(8) + 0.5), Unscale(torch.randn(4), torch.rand(4) + 0.5)
+    networks = [copy.deepcopy(nn.Sequential(first, nn.Flatten(), each, last)) for each in members]
+    wear = Wear(outlast.BitFlip(range(18, 23)), "buffers", Exactly(fraction=0.5))
+    together, chosen = answers(FleetServing, Strategy.named(name), networks, blobs, range(3), wear=wear)
+    assert chosen is FleetServing
+    assert not torch.allclose(together[0], together[1], atol=0.1)
+    expected = one_at_a_time(Strategy.named(name), networks, blobs, 3, wear=wear)
+    torch.testing.assert_close(together, expected, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("judge", "teacher"), [("mean", False), ("weighted", False), ("median", True)])

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from outlast.errors import InputError, listing
 from outlast.faults.components import Group, fits, rows_in
+from outlast.faults.sites import sites_of
 from outlast.faults.wear import Wear
 from outlast.faults.words import width
 from outlast.modules import evaluating, seeded
@@ -65,11 +66,12 @@ def _calls(model: nn.Module, names: list[str], run: Run, rows: Tensor) -> Calls:
 
 
 def _layers(model: nn.Module, match: Sequence[str], exclude: Sequence[str]) -> list[str]:
+    coded = {holder for site in sites_of(model).values() if site.zeros for holder, _ in site.holders}
     names = [
         name
         for name, module in model.named_modules()
         if "parametrizations" not in name.split(".")
-        and (_holds_weights(module) or (match and not any(module.children())))
+        and (_holds_weights(module) or ((match or module in coded) and not any(module.children())))
     ]
     for pattern in (*match, *exclude):
         if not fits(names, [pattern]):

@@ -158,7 +158,8 @@ def _groups(model: nn.Module, sites: Sites, kinds: set[str]) -> Iterator[tuple[l
                 layers.add(name)
                 nodes = nodes_of(model, name) if site.format else None
                 bits = width(site.tensor) if site.tensor.is_floating_point() and not site.part else 32
-                if nodes or site.part or isinstance(site.tensor, nn.Parameter):  # A table feeds no nodes.
+                is_table = not (site.part or site.zeros or isinstance(site.tensor, nn.Parameter))
+                if nodes or not is_table:
                     yield [name], Group(name, "node", nodes.count, bits) if nodes else None
 
 

@@ -14,7 +14,7 @@ from outlast.faults.components import nodes_of
 from outlast.faults.hooks import InertInCopies
 from outlast.faults.passes import Passes
 from outlast.faults.records import Hits, Target
-from outlast.faults.targets import require_inside, require_width
+from outlast.faults.targets import require_inside, require_values, require_width
 from outlast.faults.words import Decay, Effects, on_device, width
 
 
@@ -75,6 +75,7 @@ class OutputFaults:
         """A copy of the output, with the faults that are in force."""
         result = output.clone(memory_format=torch.contiguous_format)
         places = result.view(len(result), -1) if self._axis is None else result.movedim(self._axis, -1)
+        require_values(self.name, output.dtype, self.hits)
         require_width(f"the output of {self.name}", width(output), self.hits[: self.struck])
         if self._passes and (start := self._passes.start(output)) is not None:
             rounds = self._rounds_within(start, start + places.shape[-1], output)

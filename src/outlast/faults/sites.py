@@ -4,16 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
 from outlast.faults.formats import NumberFormat
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 CHECK_BITS = "_ecc"
 
@@ -113,28 +110,6 @@ def require_reach(names: list[str], what: str) -> None:
             f"Cannot reach the {what} of {listing(names)}: they are sparse, opaque, not initialised, or "
             "inside a fused layer. Leave them out with `exclude`."
         )
-
-
-def inventory(model: nn.Module) -> pd.DataFrame:
-    """All that a model stores: a row for each tensor, with its kind, its number format and its bits.
-
-    Memory that several names share is listed once, and a graph's unused tensors not at all.
-
-    Args:
-        model: Any module. It may be quantised or hardened.
-
-    >>> import outlast, torch
-    >>> outlast.inventory(torch.nn.Linear(4, 3).half())
-       tensor    kind   format  numbers  bits
-    0  weight  weight  float16       12   192
-    1    bias    bias  float16        3    48
-    """
-    import pandas as pd
-
-    sites = stored(sites_of(model))
-    require_reach([site.name for site in sites if site.format is None], "memory")
-    rows = [(site.name, site.kind, site.format.name, site.size, site.bits) for site in sites if site.format]
-    return pd.DataFrame(rows, columns=["tensor", "kind", "format", "numbers", "bits"])
 
 
 def _in_module(module: nn.Module) -> Sites:

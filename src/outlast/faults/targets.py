@@ -61,6 +61,12 @@ def require_width(what: str, bits: int, hits: Hits) -> None:
             raise InputError(f"There is no bit {top} in {what}, whose numbers have {bits} bits.")
 
 
+def require_values(name: str, dtype: torch.dtype, hits: Hits) -> None:
+    """Refuse to set values in a module's output of codes, which do not say what stands for zero."""
+    if not dtype.is_floating_point and any(map(hits.uses, ("gain", "offset", "peaks", "decay"))):
+        raise InputError(f"The output of {name} is integer codes, which only bit faults can strike.")
+
+
 def _under_first_names(schedule: Schedule, sites: Sites) -> Schedule:
     firsts = tuple(sites[name].name if name in sites else name for name in schedule.names)
     if firsts == schedule.names:

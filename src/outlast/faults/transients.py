@@ -17,6 +17,7 @@ from outlast.faults.collisions import without_collisions
 from outlast.faults.components import Group
 from outlast.faults.outputs import with_corrupted
 from outlast.faults.records import Hits
+from outlast.faults.targets import require_values
 from outlast.faults.timing import Exactly, Poisson
 from outlast.faults.wear import Wear
 from outlast.faults.words import corrupt, on_device, width
@@ -81,6 +82,7 @@ def _corrupted(group: Group, hits: Hits, rows: int, output: Tensor) -> Tensor:
             f"The output of {group.name!r} changes its size or type from pass to pass, so a rate cannot be "
             "spread over it. Leave it out with `exclude`."
         )
+    require_values(group.name, output.dtype, hits)
     result, hits = output.clone(memory_format=torch.contiguous_format), hits.copy()
     hits["index"] = hits["time"].astype(int) * group.size + hits["index"]
     peaks = output.detach().reshape(rows, -1).abs().amax(1) if hits.uses("peaks") else None

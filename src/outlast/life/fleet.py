@@ -41,11 +41,10 @@ class FleetServing(Serving):
     def capacity(design: Design, service: Service) -> int:
         strategy, members = design.strategy, design.members
         is_stateless = as_judge(strategy.judge) in (Mean, Median)
-        parameters, struck = dict(members[0].named_parameters()), design.wears[0].groups(members[0])
         suits = (
             is_stateless
             and (strategy.repair is None or strategy.repair.keeps_runs_apart)
-            and all(group.name in parameters and group.site == "weight" for group in struck)
+            and all(group.site == "weight" for group in design.wears[0].groups(members[0]))
             and all(_is_like(members[0], each) for each in members)
             and [each.ndim for each in batches.tensors(service.scorer.sample)] == [2]
         )
@@ -54,13 +53,13 @@ class FleetServing(Serving):
 
     def build(self, runs: Runs) -> tuple[Cluster, list[Target]]:
         members = runs.design.members
-        fleet = Fleet(members, runs.design.strategy.judge, len(runs))
         by_name: dict[str, dict[int, Hits]] = defaultdict(dict)
         for place, schedule in enumerate(each for run in runs.schedules for each in run):
             for target in locate(members[place % len(members)], schedule):
                 by_name[target.name][place] = target.hits
-        sizes = {name: each.numel() for name, each in members[0].named_parameters()}
-        return fleet, [
+        sizes = {name: each.numel() for name, each in members[0].state_dict().items()}
+        struck = {type(members[0].get_submodule(name.rpartition(".")[0])) for name in by_name}
+        return Fleet(members, runs.design.strategy.judge, len(runs), struck), [
             Target(
                 "weight", f"members.0.{name}", merged(list(hits.values()), [sizes[name] * k for k in hits])
             )
@@ -76,15 +75,20 @@ class FleetServing(Serving):
 class Fleet(Cluster):
     """The first member, with each Linear layer replaced by a stack of every run's and every member's.
 
-    The rows of a batch belong to the runs in turn, as many to each.
+    So is its scaling, if that is among the `struck` kinds of layer. The rows of a batch belong to the runs in
+    turn, as many to each.
     """
 
-    def __init__(self, members: Sequence[nn.Module], judge: str | type[Judge], runs: int) -> None:
-        alike = zip(
-            *([each for each in m.modules() if type(each) is nn.Linear] for m in members), strict=True
-        )
-        stacks = {id(layers[0]): _StackedLinear(layers, runs) for layers in alike}
-        super().__init__([copied(members[0], dict(stacks))], judge)
+    def __init__(
+        self, members: Sequence[nn.Module], judge: str | type[Judge], runs: int, struck: set[type]
+    ) -> None:
+        stacks: dict[int, _Stack] = {}
+        for layers in zip(*(member.modules() for member in members), strict=True):
+            if (kind := type(layers[0])) is nn.Linear or kind in struck:
+                stacks[id(layers[0])] = _STACKS[kind](layers, runs)
+        # The inputs are flat already, and a stack's first axes must stay apart.
+        flat = {id(layer): nn.Identity() for layer in members[0].modules() if type(layer) is nn.Flatten}
+        super().__init__([copied(members[0], {**stacks, **flat})], judge)
         self.runs, self._size, self._stacks = runs, len(members), list(stacks.values())
         self.eval()
 
@@ -96,7 +100,7 @@ class Fleet(Cluster):
     def asking(self, runs: Indices) -> Iterator[None]:
         """A block in which only these runs answer, and each of them answers all rows."""
         for stack in self._stacks:
-            stack.asked.append(torch.from_numpy(runs).to(stack.weight.device))
+            stack.asked.append(torch.from_numpy(runs).to(next(self.parameters()).device))
         try:
             yield
         finally:
@@ -108,25 +112,64 @@ class Fleet(Cluster):
         return torch.unflatten(outputs, 0, (-1, self._size)).transpose(0, 1).flatten(1, 2)
 
 
-class _StackedLinear(nn.Module):
+class _Stack(nn.Module):
     """One layer of several `networks`, end to end. It gives `[networks, rows, units]`."""
 
-    def __init__(self, layers: Sequence[nn.Linear], runs: int) -> None:
+    def __init__(self, layers: Sequence[Any], runs: int) -> None:
         super().__init__()
         self.networks, self._runs = len(layers) * runs, runs
         self.asked: list[Tensor] = []
-        self.weight = nn.Parameter(torch.cat([each.weight.detach() for each in layers] * runs))
-        self.bias = nn.Parameter(torch.cat([each.bias.detach() for each in layers] * runs))
+        for name, first in layers[0].state_dict(keep_vars=True).items():
+            stack = torch.cat([getattr(each, name).detach() for each in layers] * runs)
+            if isinstance(first, nn.Parameter):
+                self.register_parameter(name, nn.Parameter(stack))
+            else:
+                self.register_buffer(name, stack)
+
+    def by_run(self, stack: Tensor) -> Tensor:
+        """A row for each run that is to answer."""
+        rows = stack.view(self._runs, -1)
+        return rows.index_select(0, self.asked[0]) if self.asked and len(self.asked[0]) < self._runs else rows
+
+
+class _StackedScale(_Stack):
+    offset: Tensor
+    gain: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = -1, self.networks // self._runs, 1, x.shape[-1]
+        offset, gain = (self.by_run(each).view(shape) for each in (self.offset, self.gain))
+        x = x.reshape(1 if self.asked else self._runs, 1, -1, x.shape[-1])
+        return ((x - offset) * gain).flatten(0, 1)
+
+
+class _StackedUnscale(_Stack):
+    offset: Tensor
+    gain: Tensor
+
+    def forward(self, y: Tensor) -> Tensor:
+        offset, gain = (self.by_run(each).view(len(y), 1, -1) for each in (self.offset, self.gain))
+        return y / gain + offset
+
+
+class _StackedLinear(_Stack):
+    weight: Tensor
+    bias: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
         fan_in, units = x.shape[-1], len(self.weight) // self.networks
-        weight, bias = self.weight.view(self._runs, -1), self.bias.view(self._runs, -1)
-        if self.asked and len(runs := self.asked[0]) < self._runs:
-            weight, bias = weight.index_select(0, runs), bias.index_select(0, runs)
+        weight, bias = self.by_run(self.weight), self.by_run(self.bias)
         if x.ndim == 2:  # Networks that read the same rows share one product.
             x = x.reshape(1 if self.asked else self._runs, -1, fan_in)
         sums = torch.baddbmm(bias.view(len(x), -1, 1), weight.view(len(x), -1, fan_in), x.mT)
         return sums.view(-1, units, x.shape[1]).mT
+
+
+_STACKS: dict[type, type[_Stack]] = {
+    nn.Linear: _StackedLinear,
+    Scale: _StackedScale,
+    Unscale: _StackedUnscale,
+}
 
 
 def _is_like(first: nn.Module, member: nn.Module) -> bool:
@@ -137,6 +180,8 @@ def _is_like(first: nn.Module, member: nn.Module) -> bool:
         0 < len(weights) == 2 * kinds.count(nn.Linear)
         and set(kinds) <= _ANYWHERE | _IN_FRONT
         and _IN_FRONT.isdisjoint(kinds[kinds.index(nn.Linear) :])
+        and Unscale not in kinds[: kinds.index(nn.Linear)]
+        and kinds.count(Scale) < 2
         and all(getattr(layer, "dim", -1) == -1 and not is_altered(layer) for layer in layers)
         and all(type(each) is nn.Parameter and each.requires_grad for each in weights)
         and repr(member) == repr(first)

@@ -21,7 +21,7 @@ from outlast.campaigns.strikes import OutputStrikes, WeightPatches
 from outlast.evaluation.tensors import is_same, memory_of, moved_to
 from outlast.faults.components import nodes_of
 from outlast.faults.records import Target
-from outlast.faults.targets import require_inside, require_width
+from outlast.faults.targets import require_inside, require_values, require_width
 from outlast.faults.words import corrupt, within
 
 # With this many rows for each fault, PyTorch's fused recurrent layers beat a batch of faults cell by cell.
@@ -189,6 +189,7 @@ class OutputInjector:
         if len(self._taps) > 1 or value.rows != LEADING:
             propagator.declined.append(fault_batch.pairs.ids)
             return
+        require_values(strikes.target.name, value.dtype, hits)
         if not strikes.narrow:
             self._inject_whole(propagator, strikes, value, fault_batch.pairs)
             return

@@ -1,13 +1,15 @@
 """The modules that an exported model becomes. Saved models name these classes."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
+from outlast.faults.sites import Sites, register_sites
 from outlast.files.exported.interpreter import outputs_of
 from outlast.files.exported.steps import DEVICE, ROWS, Input, Quantised, Scope, Step, filled, mapped
 
@@ -102,6 +104,15 @@ class Program(nn.Module):
             raise InputError(f"The model takes the inputs {listing(names)}; got {listing(given) or 'none'}.")
         tensors = [*args, *(kwargs[name] for name in names[len(args) :])]
         return [_fitted(*pair) for pair in zip(tensors, self._inputs, strict=True)]
+
+
+@register_sites(Program)
+def _grids(program: Program, sites: Sites) -> Sites:
+    """Tensors are named for their role in an operator, which tells the scales of activations too."""
+    for name, site in sites.items():
+        if site.kind == "buffer" and (role := re.search(r"[._](scale|zero_point)(_\d+)?$", f".{name}")):
+            sites[name] = replace(site, kind=role[1])
+    return sites
 
 
 def parameters_for(inputs: Sequence[Input]) -> list[str]:
