@@ -22,7 +22,7 @@ HORIZON = 10_000
 
 def flips(rate):
     """This share of all stored bits flips: links, biases and check bits alike."""
-    return outlast.Wear(outlast.BitFlip(), on="parameters", when=outlast.Exactly(fraction=rate))
+    return outlast.Wear(outlast.BitFlip(), when=outlast.Exactly(fraction=rate))
 
 
 def protected(model, recipe, x):

@@ -43,6 +43,7 @@ from .hardening.memory import unsealed as unsealed
 from .hardening.method import Method as Method
 from .hardening.scrubbing import Scrub as Scrub
 from .hardening.scrubbing import scrub as scrub
+from .hardening.to_onnx import export_onnx as export_onnx
 from .healing.anchored import Anchored as Anchored
 from .healing.consensus import Consensus as Consensus
 from .healing.healer import Healer as Healer

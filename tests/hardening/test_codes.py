@@ -1,13 +1,15 @@
 from itertools import combinations
 
+import numpy as np
 import pytest
 import torch
 
 from outlast.faults.words import as_words
-from outlast.hardening.cyclic import LAYOUTS, code_for
+from outlast.hardening.cyclic import SPARE_BITS, code_for
 from outlast.hardening.syndromes import find_errors
 
-CODES = [(name, dtype) for name, layouts in LAYOUTS.items() for dtype in layouts]
+CODES = [("spare-bits", dtype) for dtype in SPARE_BITS]
+CODES += [("secded", dtype) for dtype in (torch.float64, *SPARE_BITS, torch.int32, torch.int64)]
 DISTANCES = {torch.float32: 8, torch.float16: 3, torch.bfloat16: 3}
 
 
@@ -21,7 +23,7 @@ def stored(code, values):
 def with_errors(code, value, count):
     """One sound word, and that word under every pattern of `count` errors among the bits of its code."""
     word, check = stored(code, torch.tensor([value], dtype=code.dtype))
-    bits = [(1 << bit, 0) for bit in LAYOUTS[code.name][code.dtype].protected]
+    bits = [(1 << bit, 0) for bit in code.layout.protected]
     bits += [(1 << bit, 0) if code.inline else (0, 1 << bit) for bit in range(code.check_bits)]
     patterns = [tuple(map(sum, zip(*each, strict=True))) for each in combinations(bits, count)]
     in_word, in_check = (torch.tensor(column, dtype=torch.uint64) for column in zip(*patterns, strict=True))
@@ -33,16 +35,18 @@ def with_errors(code, value, count):
 @pytest.mark.parametrize("value", [0.0, 0.0371, -1.5])
 def test_every_pattern_within_reach_is_corrected_to_the_bit(name, dtype, value):
     code = code_for(name, dtype)
-    for count in range(1, LAYOUTS[name][dtype].corrects + 1):
+    for count in range(1, code.layout.corrects + 1):
         word, words, checks = with_errors(code, value, count)
-        assert (as_words(code.decode(words, checks)) == as_words(word)).all()
+        corrected, lost = code.correct(words, checks)
+        assert (as_words(corrected) == as_words(word)).all()
+        assert not lost.any()
 
 
 @pytest.mark.parametrize(("name", "dtype"), CODES)
 def test_the_distance_is_the_one_claimed(name, dtype):
     code, distance = code_for(name, dtype), DISTANCES[dtype] if name == "spare-bits" else 4
     if code.inline:  # Every codeword, by long division done one bit at a time.
-        layout, weights = LAYOUTS[name][dtype], []
+        layout, weights = code.layout, []
         for message in range(1, 2 ** len(layout.protected)):
             rest = message << code.check_bits
             for bit in reversed(range(len(layout.protected))):
@@ -54,16 +58,17 @@ def test_the_distance_is_the_one_claimed(name, dtype):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("spare-bits", torch.float32), *CODES[3:]])
-def test_one_error_too_many_reads_as_zero(name, dtype):
+def test_one_error_too_many_is_known_to_be_lost(name, dtype):
     code = code_for(name, dtype)
-    _, words, checks = with_errors(code, 0.0371, LAYOUTS[name][dtype].corrects + 1)
-    assert not as_words(code.decode(words, checks)).any()
+    _, words, checks = with_errors(code, 0.0371, code.layout.corrects + 1)
+    assert code.correct(words, checks)[1].all()
 
 
 @pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 5), (torch.float16, 2), (torch.bfloat16, 2)])
 def test_a_wrong_guess_stays_under_two(dtype, count):
     code = code_for("spare-bits", dtype)
-    assert (code.decode(*with_errors(code, 0.0371, count)[1:]).abs() < 2).all()
+    corrected, lost = code.correct(*with_errors(code, 0.0371, count)[1:])
+    assert (corrected[~lost].abs() < 2).all()
 
 
 @pytest.mark.parametrize("dtype", DISTANCES)
@@ -96,3 +101,17 @@ def test_the_compiled_check_finds_what_the_tables_find(name, dtype):
     expected = code.syndromes(words.T, checks.T).flatten().nonzero()[:, 0]
     assert len(expected) > 4000
     assert find_errors(code, words.T, checks.T).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_block_of_eight_bytes_corrects_any_one_error_and_detects_any_two(count):
+    code, block = code_for("secded", torch.int8), torch.tensor([3, -128, 127, 0, -1, 77, -20, 9]).char()
+    sound = np.unpackbits(np.append(block.numpy(), code.remainder(block).char().numpy()).view(np.uint8))
+    patterns = np.array(list(combinations(range(72), count)))
+    struck = np.tile(sound, (len(patterns), 1))
+    struck[np.arange(len(patterns))[:, None], patterns] ^= 1
+    struck = torch.from_numpy(np.packbits(struck, axis=1).view(np.int8))
+    corrected, lost = code.correct(struck[:, :8], struck[:, 8])
+    assert (lost == (count == 2)).all()
+    assert count == 2 or (corrected == block).all()
+    assert len(find_errors(code, struck[:, :8], struck[:, 8])) == len(patterns)

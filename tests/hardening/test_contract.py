@@ -12,7 +12,6 @@ from torch import nn
 from outlast import BitFlip, Exactly, Wear, damage
 from outlast.hardening.description import attach, describe
 from outlast.hardening.learning import Resample, Retrain
-from outlast.hardening.memory import unsealed
 from outlast.hardening.methods import METHODS
 from outlast.modules import seeded
 
@@ -118,9 +117,9 @@ def test_a_code_reaches_every_use_of_every_weight(architecture, code):
     model, x = build(architecture)
     tough = hardened(model, code, DEAD, x)
     healthy = predict(tough, x)
-    for parameter in tough.parameters():
-        if parameter.is_floating_point():
-            parameter.data.view(torch.int32).bitwise_xor_(1 << 30)
+    for tensor in (*tough.parameters(), *tough.buffers()):
+        if tensor.is_floating_point():
+            tensor.data.view(torch.int32).bitwise_xor_(1 << 30)
     torch.testing.assert_close(predict(tough, x), healthy)
     model.load_state_dict(tough.state_dict(), strict=False)
     assert not torch.allclose(predict(model, x), healthy)
@@ -132,25 +131,11 @@ def test_an_exported_program_still_corrects(architecture):
     tough = hardened(model, EVERYTHING, DEAD, x, horizon=1000)
     healthy = predict(tough, x)
     program = torch.export.export(tough, *(((), x) if isinstance(x, dict) else ((x,), {}))).module()
-    for parameter in program.parameters():
-        parameter.data.view(torch.int32).bitwise_xor_(1 << 30 | 1 << 23)
+    for tensor in (*program.parameters(), *program.buffers()):
+        if tensor.is_floating_point():
+            tensor.data.view(torch.int32).bitwise_xor_(1 << 30 | 1 << 23)
     torch.testing.assert_close(logits(program, x), healthy)
     torch.testing.assert_close(predict(tough, x), healthy)
-
-
-def test_onnx_gives_the_same_answers_and_keeps_the_guards():
-    runtime = pytest.importorskip("onnxruntime")
-    model, x = build("convolutional")
-    tough = hardened(model, ["secded", "guard-weights", "guard-activations"], DEAD, x)
-    with pytest.warns(UserWarning, match="cannot hold an error code"):
-        torch.onnx.export(tough, (x,), verbose=False)
-    tough[4].weight.data.view(torch.int32)[0, 0] ^= 1 << 23
-    with unsealed(tough):
-        exported = torch.onnx.export(tough, (x,), verbose=False)
-    session = runtime.InferenceSession(exported.model_proto.SerializeToString())
-    for inputs in (x, x * 1e6):
-        (outputs,) = session.run(None, {session.get_inputs()[0].name: inputs.numpy()})
-        torch.testing.assert_close(torch.tensor(outputs), predict(tough, inputs), atol=1e-4, rtol=1e-3)
 
 
 def test_a_language_model_stays_tied_and_generates():

@@ -180,16 +180,10 @@ def test_batch_statistics_adapt_only_to_one_chip(method, adapts):
 
 
 @pytest.mark.filterwarnings("ignore")  # PyTorch deprecates its own quantisation.
-@pytest.mark.parametrize("packed", [True, False])
-def test_quantised_layers_are_refused_by_name(packed):
-    model, x, y = copy.deepcopy(problem())
-    if packed:
-        model = torch.ao.quantization.quantize_dynamic(model)
-    else:
-        torchao = pytest.importorskip("torchao.quantization")
-        torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
-    with pytest.raises(InputError, match=r"uantised.*`layers`"):
-        harden(model, (x, y), FLIPS)
+def test_packed_layers_are_refused_by_name():
+    model, x, y = problem()
+    with pytest.raises(InputError, match=r"0\..*packed by torch.ao.*`layers`"):
+        harden(torch.ao.quantization.quantize_dynamic(model), (x, y), FLIPS)
 
 
 def test_training_at_every_age_keeps_the_young_model_good():

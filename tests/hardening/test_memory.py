@@ -20,6 +20,7 @@ from outlast.hardening.description import attach, describe, storage_bytes
 from outlast.hardening.guards import GuardWeights
 from outlast.hardening.memory import unsealed
 from outlast.hardening.scrubbing import Scrub, advance, scrub
+from outlast.hardening.stores import Store
 from outlast.modules import seeded
 
 FLIPS = Wear("bitflip", "parameters", Exactly(fraction=0.01))
@@ -259,12 +260,12 @@ def test_members_batch_under_vmap(code):
 
 @pytest.mark.parametrize("methods", ["spare-bits", "secded", "guard-weights", "secded+guard-weights"])
 @pytest.mark.parametrize("flipped", [0, 1, 300])
-def test_skipping_sound_words_gives_what_decoding_them_all_gives(methods, flipped):
+def test_skipping_sound_words_gives_what_decoding_them_all_gives(methods, flipped, monkeypatch):
     model = tough(methods)
     with damage(model, Wear("bitflip", "parameters", Exactly(flipped)).sample(model)):
-        state = {name: each.detach() for name, each in model.named_parameters()}  # Never inspected.
-        for _ in range(2):
-            assert torch.equal(model(X), torch.func.functional_call(model, state, X))
+        skipping = [model(X), model(X)]
+        monkeypatch.setattr(Store, "can_inspect", lambda _: False)
+        assert all(torch.equal(each, model(X)) for each in skipping)
 
 
 def test_errors_are_corrected_under_deterministic_algorithms():

@@ -1,9 +1,11 @@
-"""The hook that holds a layer's activations to their range while the model runs."""
+"""The hooks that guard a model while it runs."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+
+from outlast.errors import InputError
 
 type Bounds = tuple[float, float]
 
@@ -32,7 +34,21 @@ class Guard:
         return value.clamp(*self.bounds[place]).nan_to_num(0)
 
 
+class ReplicaGuard(Guard):
+    """A hook that stops a replica by `DataParallel`, whose `forward` would be the original's."""
+
+    def __init__(self) -> None:
+        super().__init__({}, after=False)
+
+    def __call__(self, layer: nn.Module, *passing: Any) -> None:
+        if vars(layer).get("_is_replica"):
+            raise InputError(
+                "DataParallel cannot replicate a coded or guarded model. Use DistributedDataParallel, or a "
+                "copy.deepcopy of the model on each device."
+            )
+
+
 def guards_of(layer: nn.Module) -> list[Guard]:
-    """The activation guards on this very module."""
+    """The guards among the hooks of this very module."""
     hooks = (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
     return [hook for hook in hooks if isinstance(hook, Guard)]

@@ -1,24 +1,35 @@
-"""Error-correcting codes for the stored weights."""
+"""Error-correcting codes for all that a model stores."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from outlast.errors import InputError, listing
-from outlast.hardening.cyclic import code_for
+from outlast.faults.sites import Site
+from outlast.hardening.cyclic import SPARE_BITS, Code, code_for
 from outlast.hardening.memory import protect
 from outlast.hardening.method import Context, Method
+from outlast.hardening.stores import LEARNT
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 class _Coding(Method):
     reads_rows = False
 
+    @abstractmethod
+    def codes(self, sites: list[Site]) -> list[Code]:
+        """The code for each site."""
+
     def apply(self, model: nn.Module, context: Context) -> None:
-        stores = dict(zip(names := context.parameters(model), protect(model, names), strict=True))
-        if coded := [name for name, store in stores.items() if store.code is not None]:
+        codes = self.codes(sites := context.sites(model))
+        stores = protect(model, sites)
+        if coded := [site.name for site, store in zip(sites, stores, strict=True) if store.code is not None]:
             raise InputError(f"A weight takes one code, and these already have one: {listing(coded)}.")
-        for store in stores.values():
-            store.use(code_for(self.name, store.words.dtype))
+        for store, code in zip(stores, codes, strict=True):
+            store.use(code)
             store.seal()
 
 
@@ -27,17 +38,40 @@ class SpareBits(_Coding):
     """Spend each weight's lowest mantissa bits on guarding its sign and exponent, at no extra storage.
 
     A float32 keeps 11 bits of mantissa. A Golay code in the other 12 corrects three errors among the bits
-    that matter, and a word with more reads as 0. The 16-bit types give up four bits to correct one.
+    that matter, and a word with more is lost. The 16-bit types give up four bits to correct one.
+    What has no bits to spare, such as an integer or a scale, gets `Secded`.
     """
 
     name = "spare-bits"
 
+    def codes(self, sites: list[Site]) -> list[Code]:
+        if not any(map(has_spare_bits, sites)):
+            types = listing(dict.fromkeys(site.tensor.dtype for site in sites))
+            raise InputError(f"spare-bits has no code for {types}, with no bits to spare here. Use secded.")
+        return [_code(self.name if has_spare_bits(site) else Secded.name, site) for site in sites]
+
 
 @dataclass(frozen=True)
 class Secded(_Coding):
-    """Correct one error in each word, and read a word with two as 0. The weights keep every bit.
+    """Correct one error in each number, and detect two. The numbers keep every bit.
 
-    Each word's check bits take a byte, in an int8 parameter named after the weight with `_ecc` added.
+    Each number's check bits take a byte, in an int8 tensor whose name ends in `_ecc`. Numbers of 8 bits or
+    fewer share a byte among 64 bits, which adds an eighth.
     """
 
     name = "secded"
+
+    def codes(self, sites: list[Site]) -> list[Code]:
+        return [_code(self.name, site) for site in sites]
+
+
+def has_spare_bits(site: Site) -> bool:
+    """Whether rounding does no harm. It would move a scale's every weight, and a table's every use."""
+    if site.name.endswith(_STATISTICS):
+        return site.tensor.dtype == torch.float32
+    return site.kind in LEARNT and site.tensor.dtype in SPARE_BITS
+
+
+def _code(name: str, site: Site) -> Code:
+    assert site.format is not None
+    return code_for(name, site.format)

@@ -9,6 +9,7 @@ from outlast.faults.sites import sites_of, stored
 from outlast.hardening.clamps import Guard, guards_of
 from outlast.hardening.cyclic import code_for
 from outlast.hardening.memory import protect, stores_of
+from outlast.hardening.stores import Store
 
 _VERSION = 1
 _BOUND_BYTES = 4
@@ -16,19 +17,14 @@ _BOUND_BYTES = 4
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """What protects a model, or `{}` if nothing does."""
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    weights = {
-        names[id(store.words)]: {
-            "code": store.code and store.code.name,
-            "limit": store.limit,
-            "scrub_every": store.scrub_every,
-        }
-        for store in stores_of(model)
-    }
+    stores = stores_of(model)
+    names = {id(site.tensor): site.name for site in stored(sites_of(model))} if stores else {}
+    weights = {names[id(store.words)]: _described(store) for store in stores}
     activations = [
         {"layer": name, "after": guard.after, "bounds": [[at, *pair] for at, pair in guard.bounds.items()]}
         for name, layer in model.named_modules()
         for guard in guards_of(layer)
+        if guard.bounds
     ]
     return (
         {"version": _VERSION, "weights": weights, "activations": activations}
@@ -46,11 +42,13 @@ def attach(model: nn.Module, description: dict[str, Any]) -> None:
     if describe(model):
         raise InputError("The model is already hardened. Saved protections go on a plain one.")
     try:
-        weights = description["weights"]
-        for store, saved in zip(protect(model, weights), weights.values(), strict=True):
-            store.limit, store.scrub_every = _size(saved["limit"]), _size(saved["scrub_every"])
+        weights, sites = description["weights"], sites_of(model)
+        stores = protect(model, [sites[name] for name in weights]) if weights else []
+        for store, (name, saved) in zip(stores, weights.items(), strict=True):
+            store.limit, store.floor = _size(saved["limit"]), _size(saved.get("floor"))
+            store.scrub_every = _size(saved["scrub_every"])
             if saved["code"] is not None:
-                store.use(code_for(saved["code"], store.words.dtype))
+                store.use(code_for(saved["code"], sites[name].format))
         for saved in description["activations"]:
             bounds = {int(at): (float(low), float(high)) for at, low, high in saved["bounds"]}
             Guard(bounds, bool(saved["after"])).attach(model.get_submodule(saved["layer"]))
@@ -60,9 +58,19 @@ def attach(model: nn.Module, description: dict[str, Any]) -> None:
 
 def storage_bytes(model: nn.Module) -> int:
     """The bytes of a model's parameters, check bits, buffers and guards' bounds."""
-    bounds = sum(store.limit is not None for store in stores_of(model))
+    bounds = sum(each is not None for store in stores_of(model) for each in (store.floor, store.limit))
     bounds += sum(2 * len(guard.bounds) for layer in model.modules() for guard in guards_of(layer))
     return sum(site.bits for site in stored(sites_of(model))) // 8 + bounds * _BOUND_BYTES
+
+
+def _described(store: Store) -> dict[str, Any]:
+    store.require_code()
+    described = {
+        "code": store.code and store.code.name,
+        "limit": store.limit,
+        "scrub_every": store.scrub_every,
+    }
+    return described if store.floor is None else described | {"floor": store.floor}
 
 
 def _size(value: float | None) -> float | None:

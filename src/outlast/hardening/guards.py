@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from outlast.batches import Batch
 from outlast.errors import InputError, require_between, require_positive
-from outlast.faults.words import peak
+from outlast.faults.sites import Site, sites_of
+from outlast.hardening import ranges
 from outlast.hardening.clamps import Bounds, Guard
 from outlast.hardening.memory import protect
 from outlast.hardening.method import Context, Method
+from outlast.hardening.stores import LEARNT
 from outlast.modules import run_over
 
 
@@ -22,6 +24,8 @@ class GuardWeights(Method):
     """Read as 0 any link that is NaN, or beyond `margin` times its tensor's largest healthy magnitude.
 
     Biases and gains get at least 2: a layer's gains all lie near their peak, and 0 is a poor guess at one.
+    So do statistics, scales and zero points, which also stay positive if they were, and read as the mean of
+    the others. Integer weights fill their range, so they get no guard, and nor do masks.
     A margin just under 1 gives up the largest link of each tensor, so that saturated links read as dead.
 
     Args:
@@ -37,11 +41,22 @@ class GuardWeights(Method):
         require_positive("margin", self.margin)
 
     def apply(self, model: nn.Module, context: Context) -> None:
-        for store in protect(model, context.parameters(model)):
-            weights = store.read().detach()
-            margin = self.margin if weights.ndim >= 2 else max(self.margin, 2)
-            limit = min(margin * peak(weights), torch.finfo(weights.dtype).max / 2)
-            store.limit = float(weights.new_tensor(limit))  # A number of the weights' own type.
+        if not (sites := list(filter(can_be_guarded, context.sites(model)))):
+            raise InputError("Integer weights fill their range, so there is nothing to guard. Use secded.")
+        for store in protect(model, sites):
+            numbers = store.read().detach()
+            margin = self.margin if store.kind == "weight" else max(self.margin, 2)
+            floor, limit = ranges.around(numbers, margin) or (0, 0)
+            if numbers.itemsize > 1 and numbers.is_floating_point():  # A number of their own type.
+                limit = float(numbers.new_tensor(min(limit, torch.finfo(numbers.dtype).max / 2)))
+            store.floor, store.limit = None if store.kind in LEARNT or floor < 0 else floor, limit
+
+
+def can_be_guarded(site: Site) -> bool:
+    """Whether a fault can take a site's numbers out of a healthy range."""
+    numbers = site.tensor.detach()
+    is_codes = site.kind == "weight" and not numbers.is_floating_point()
+    return not is_codes and numbers.dtype != torch.bool and ranges.around(numbers) is not None
 
 
 @dataclass(frozen=True)
@@ -62,28 +77,29 @@ class GuardActivations(Method):
         require_between("margin", self.margin, 1)
 
     def apply(self, model: nn.Module, context: Context) -> None:
-        chosen = set(map(id, context.parameters(model).values()))
-        ranges = _Ranges(model, context.inputs)
-        layers = [layer for layer in ranges.entering if chosen & set(map(id, layer.parameters(False)))]
+        chosen = {module for site in context.sites(model) for module, _ in site.holders}
+        seen = _Ranges(model, context.inputs)
+        layers = [layer for layer in seen.entering if layer in chosen]
         if not layers:
             raise InputError("None of the chosen layers was called, so there is no activation to guard.")
         for layer in layers:
-            if layer is not next(iter(ranges.entering)):
-                Guard(ranges.widened(ranges.entering[layer], self.margin), after=False).attach(layer)
-            if layer is ranges.last:
-                Guard(ranges.widened(ranges.leaving, self.margin), after=True).attach(layer)
+            if layer is not next(iter(seen.entering)):
+                Guard(seen.widened(seen.entering[layer], self.margin), after=False).attach(layer)
+            if layer is seen.last:
+                Guard(seen.widened(seen.leaving, self.margin), after=True).attach(layer)
 
 
 class _Ranges:
-    """The extremes of what enters each layer that has parameters, in order of first call."""
+    """The extremes of what enters each layer that has weights, in order of first call."""
 
     def __init__(self, model: nn.Module, inputs: Batch) -> None:
         self.entering: dict[nn.Module, dict[int, Tensor]] = {}
         self._leaving: dict[nn.Module, dict[int, Tensor]] = {}
         self.last: nn.Module | None = None
         with ExitStack() as stack:
-            for layer in model.modules():
-                if next(layer.parameters(recurse=False), None) is not None:
+            learnt = (site for site in sites_of(model).values() if site.kind in LEARNT)
+            for layer in dict.fromkeys(module for site in learnt for module, _ in site.holders):
+                if not isinstance(layer, fx.GraphModule):  # A flat graph calls no layers.
                     stack.enter_context(layer.register_forward_pre_hook(self._enter))
                     stack.enter_context(layer.register_forward_hook(self._leave))
             run_over(model, inputs)

@@ -11,11 +11,13 @@ from outlast.evaluation.model_copy import checked_task
 from outlast.evaluation.scorer import Scorer
 from outlast.examples import as_data, named_task
 from outlast.faults.schedule import Schedule
+from outlast.faults.sites import sites_of, stored
 from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
 from outlast.hardening.choosing import choose
 from outlast.hardening.description import storage_bytes
 from outlast.hardening.learning import Retrain
+from outlast.hardening.memory import stores_of
 from outlast.hardening.method import Context
 from outlast.hardening.methods import Methods, applied, as_methods, candidates, checked_context
 from outlast.hardening.result import Hardening, ModelScores
@@ -54,7 +56,7 @@ def harden(
             rows, and the best is kept only if it beats the model as it is.
         task: What the outputs mean, and the metric. It is needed unless the model or the labels declare it.
         test: Rows to score on. By default some of `data` are held out.
-        layers: Patterns for the names of the parameters to harden; by default all.
+        layers: Patterns for the names of the tensors to harden; by default all.
         horizon: The mission, in inputs served.
         runs: Samples of the wear to score under.
         seed: Fixes the rows, the training and the failures.
@@ -62,7 +64,7 @@ def harden(
 
     >>> import outlast, torch
     >>> model, x = torch.nn.Linear(20, 3), torch.randn(500, 20)
-    >>> wear = outlast.Wear("bitflip", on="parameters", when=outlast.Exactly(fraction=0.01))
+    >>> wear = outlast.Wear("bitflip", when=outlast.Exactly(fraction=0.01))
     >>> result = outlast.harden(model, x, wear, "spare-bits", task="classification")
     >>> result.before.damaged.value < 0.9 < result.after.damaged.value
     True
@@ -87,6 +89,11 @@ def harden(
 
     chooses = methods is None
     recipes = candidates(model, context) if methods is None else [as_methods(methods)]
+    if not recipes:
+        raise InputError(
+            "No method suits these failures. Codes and guards are for wrong bits, and training needs "
+            "floating-point parameters: harden the model before it is quantised, exported or coded."
+        )
     learns = any(method.learns for each in recipes for method in each)  # Gradients, moments and a backup.
     require_memory("the copies of the model", (1 + len(recipes) + 4 * learns) * storage_bytes(model))
     shares_rows = tested is None and not any(method.reads_rows for each in recipes for method in each)
@@ -108,6 +115,7 @@ def harden(
     settings = {
         "wear": str(wear) if isinstance(wear, Wear) else f"a schedule of {len(wear):,} failures",
         "left_out": wear.left_out(hardened) if isinstance(wear, Wear) else "",
+        "unprotected": _unprotected(hardened, wear),
         "horizon": context.horizon,
         "layers": list(context.layers),
         "task": str(settled),
@@ -120,6 +128,15 @@ def harden(
     }
     one_chip = context.wear if isinstance(context.wear, Schedule) else None
     return Hardening(hardened, recipe, before, after, scorer.name, one_chip, tried, settings)
+
+
+def _unprotected(model: nn.Module, wear: Wear | Schedule) -> list[str]:
+    """The tensors that can fail and have neither a code nor a guard, in a model where others do."""
+    if not (protected := {id(store.words) for store in stores_of(model)}):
+        return []
+    struck = {group.name for group in wear.groups(model)} if isinstance(wear, Wear) else set(wear.names)
+    sites = (site for site in stored(sites_of(model)) if site.kind != "check")
+    return [site.name for site in sites if id(site.tensor) not in protected and struck & set(site.names)]
 
 
 def _with_class_weights(task: Task, model: nn.Module, rows: Examples, scored: Examples, seed: int) -> Task:

@@ -68,6 +68,11 @@ class _Training(Method):
         clip: float | None = None,
     ) -> None:
         chosen = set(context.parameters(model).values())
+        if not chosen:
+            raise InputError(
+                f"{self.name} trains floating-point parameters, and the chosen layers have none. "
+                "Harden the model before it is quantised or exported."
+            )
         fan_in = max(math.prod(parameter.shape[1:]) for parameter in chosen)
         rate = self.learning_rate or min(1 / fan_in, 0.02)
         units = _units(model) if context.task.has_units else {}

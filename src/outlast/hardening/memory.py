@@ -1,8 +1,4 @@
-"""Making any module compute with its protected weights, while it keeps its class and its names.
-
-For the length of one call, what each `Store` reads as shadows the parameter among the module's attributes.
-Nothing decoded outlives the calls in progress: a kept copy would sit unprotected in the same failing memory.
-"""
+"""Making any module compute with its protected tensors, while it keeps its class and its names."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,43 +8,45 @@ from types import CodeType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
-from outlast.hardening.stores import Store
+from outlast.faults.sites import Site
+from outlast.hardening.clamps import ReplicaGuard, guards_of
+from outlast.hardening.graphs import keep_whole
+from outlast.hardening.passes import pass_over
+from outlast.hardening.stores import Store, is_varied
 
 _SHADOWS = Lock()
+_READ_NO_WEIGHTS = ("outlast.", "transformers.", "torch.export.")  # By the modules that hooks come from.
 
 
 def stores_of(model: nn.Module) -> list[Store]:
-    """The protected parameters of a model and of every module in it, each once."""
-    forwards = (vars(module).get("forward") for module in model.modules())
-    readers = (forward for forward in forwards if isinstance(forward, _Reading))
-    return list(dict.fromkeys(store for reader in readers for store in reader.stores))
+    """The protected tensors of a model and of every module in it, each once."""
+    return list(dict.fromkeys(store for module in model.modules() for store in _read_by(module)))
 
 
-def protect(model: nn.Module, names: Iterable[str]) -> list[Store]:
-    """The stores of these parameters, set up in place where they have none yet."""
-    known = {id(store.words): store for store in stores_of(model)}
-    places: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            places.setdefault(id(parameter), []).append((module, name))
-    keys = [id(model.get_parameter(name)) for name in names]
-    known |= {key: Store(places[key]) for key in keys if key not in known}
-    if _seal_plain_weights not in model._load_state_dict_post_hooks.values():
-        model.register_load_state_dict_post_hook(_seal_plain_weights)
+def protect(model: nn.Module, sites: Iterable[Site]) -> list[Store]:
+    """The stores of these sites, set up in place where they have none yet."""
+    paths = {module: path for path, module in model.named_modules()}
+    known, stores = {id(store.words): store for store in stores_of(model)}, []
+    for site in sites:
+        if id(site.tensor) not in known:
+            module, attribute = site.holders[0]
+            suffix = site.name.removeprefix(f"{paths[module]}.{attribute}".removeprefix("."))
+            known[id(site.tensor)] = Store(list(site.holders), site.kind, site.part, suffix)
+        stores.append(known[id(site.tensor)])
+    held: dict[nn.Module, list[Store]] = {}
+    for store in known.values():
+        for module, _ in store.places:
+            held.setdefault(module, []).append(store)
     # Every enclosing module reads, since any may be called alone, or use a child's weight without calling it.
     for module in model.modules():
-        if inside := [known[id(each)] for each in module.parameters() if id(each) in known]:
-            # Hooks run outside `forward`, and pruning's, for one, makes the weight from the parameters.
-            has_hooks = bool(module._forward_pre_hooks or module._forward_hooks)
-            for method in ["forward", *["_call_impl"] * has_hooks]:
-                if not isinstance(vars(module).get(method), _Reading):
-                    vars(module)[method] = _Reading(module, method)
-            for reading in vars(module).values():
-                if isinstance(reading, _Reading):
-                    reading.stores = inside
-    return [known[key] for key in keys]
+        if inside := [store for each in module.modules() for store in held.get(each, ())]:
+            _read_through(module, list(dict.fromkeys(inside)))
+    if not any(isinstance(guard, ReplicaGuard) for guard in guards_of(model)):
+        model.register_forward_pre_hook(ReplicaGuard(), prepend=True)
+        model.register_load_state_dict_post_hook(_seal_plain_weights)
+    return stores
 
 
 @contextmanager
@@ -73,14 +71,50 @@ def unsealed(model: nn.Module) -> Iterator[None]:
             store.seal()
 
 
+def _read_by(module: nn.Module) -> list[Store]:
+    return forward.stores if isinstance(forward := vars(module).get("forward"), _Reading) else []
+
+
+def _read_through(module: nn.Module, stores: list[Store]) -> None:
+    if isinstance(module, fx.GraphModule):
+        keep_whole(module)
+    if not isinstance(forward := vars(module).get("forward"), _Reading):
+        vars(module)["forward"] = _Reading(module, forward)
+        module.register_load_state_dict_pre_hook(_supply_check_bits)
+    vars(module)["forward"].stores = stores
+    # Hooks run outside `forward`, and pruning's, for one, makes the weight from the parameters.
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key, hook in hooks.items():
+            if not getattr(hook, "__module__", "").startswith(_READ_NO_WEIGHTS):
+                hooks[key] = _ReadingHook(hook)
+
+
+def _supply_check_bits(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """Numbers that come without their check bits are plain ones."""
+    for store in _read_by(module):
+        for key in (prefix + name for holder, name in store.places if holder is module):
+            if (
+                store.code
+                and not store.code.inline
+                and key in state
+                and key + store.check_suffix not in state
+            ):
+                numbers = store.part_of(state[key]).detach().to(store.code.dtype)
+                state[key + store.check_suffix] = store.code.remainder(numbers).to(torch.int8)
+
+
 def _seal_plain_weights(model: nn.Module, _: object) -> None:
-    """Give loaded weights their check bits if they have none, since decoding them would destroy them."""
-    coded = [store for store in stores_of(model) if store.code is not None and store.sealed]
-    if not _are_plain(coded):
-        layers = (list(own) for _, own in groupby(coded, lambda store: store.places[0][0]))
-        coded = [store for own in layers if _are_plain(own) and _fail_in_many_ways(own) for store in own]
-    for store in coded:
+    """With its check bits among its own, only a word's value tells whether it was loaded plain."""
+    stores = stores_of(model)
+    inline = [store for store in stores if store.code and store.code.inline and store.sealed]
+    if not _are_plain(inline):
+        layers = (list(own) for _, own in groupby(inline, lambda store: store.places[0][0]))
+        plain = (own for own in layers if _are_plain(own))
+        inline = [each for own in plain if is_varied(torch.cat([*map(Store.syndromes, own)])) for each in own]
+    for store in inline:
         store.seal()
+    for store in stores:
+        store.note_writes()
 
 
 def _are_plain(stores: list[Store]) -> bool:
@@ -88,23 +122,41 @@ def _are_plain(stores: list[Store]) -> bool:
     by_chance = sum(
         int(store.words.count_nonzero()) * (1 - 0.5**store.code.check_bits) for store in stores if store.code
     )
-    return sum(store.unsound() for store in stores) > 0.85 * by_chance
+    return sum(sum(store.errors()) for store in stores) > 0.85 * by_chance
 
 
-def _fail_in_many_ways(stores: list[Store]) -> bool:
-    """Faults can reach every word of one layer too, if it is tiny or a bit line fails, but in few ways."""
-    return len(torch.cat([store.syndromes() for store in stores]).unique()) > 8
+def _call_reading(stores: list[Store], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    # The compiler traces neither threads nor locks, and its graphs need none.
+    reader = None if torch.compiler.is_dynamo_compiling() else get_ident()
+    passes = [pass_over(store, reader) for store in stores if reader not in store.readers]
+    if not passes:
+        return function(*args, **kwargs)
+    lock = nullcontext() if reader is None else _SHADOWS
+    try:
+        with lock:
+            for each in passes:
+                each.begin()
+        output = function(*args, **kwargs)
+        for each in passes:
+            each.complete()
+        return output
+    finally:
+        with lock:
+            for each in passes:
+                each.end()
 
 
 class _Reading:
-    """A module's `method`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls.
+    """A module's `forward`. Unlike a pair of hooks, it cleans up after Ctrl-C and serves direct calls.
 
     Users' pickles refer to this class by name.
     """
 
-    def __init__(self, module: nn.Module, method: str) -> None:
+    _method = "forward"  # Older pickles may name another.
+
+    def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None) -> None:
         self.stores: list[Store] = []
-        self._module, self._method, self._replaced = module, method, vars(module).get(method)
+        self._module, self._replaced = module, replaced
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -117,26 +169,17 @@ class _Reading:
         return type(self._module).forward.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The compiler traces neither threads nor locks, and its graphs need none.
-        reader = None if torch.compiler.is_dynamo_compiling() else get_ident()
-        readings = [(store, store.read_for_pass()) for store in self.stores if reader not in store.readers]
-        if not readings:
-            return self._forward(args, kwargs)
-        lock = nullcontext() if reader is None else _SHADOWS
-        try:
-            with lock:
-                for store, weights in readings:
-                    store.shadow(weights, reader)
-            output = self._forward(args, kwargs)
-            for store, weights in readings:
-                store.note_if_unwritten(weights)
-            return output
-        finally:
-            with lock:
-                for store, _ in readings:
-                    store.unshadow(reader)
-
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._replaced is not None:
-            return self._replaced(*args, **kwargs)
-        return getattr(type(self._module), self._method)(self._module, *args, **kwargs)
+            return _call_reading(self.stores, self._replaced, args, kwargs)
+        own = getattr(type(self._module), self._method)
+        return _call_reading(self.stores, own, (self._module, *args), kwargs)
+
+
+class _ReadingHook:
+    """A hook of the user's, which sees its module's tensors as `forward` does."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, module: nn.Module, *args: Any) -> Any:
+        return _call_reading(_read_by(module), self._hook, (module, *args), {})

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from outlast.batches import Batch
 from outlast.errors import InputError, listing
-from outlast.faults.components import select
+from outlast.faults.components import fits
 from outlast.faults.schedule import Schedule
-from outlast.faults.sites import CHECK_BITS
+from outlast.faults.sites import Site, Sites, sites_of, stored
 from outlast.faults.wear import Wear
 from outlast.tasks.task import Task
 
@@ -35,17 +35,37 @@ class Context:
         wear = self.wear
         return wear if isinstance(wear, Schedule) else wear.sample(model, self.horizon, [self.seed, 0])
 
-    def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """The parameters of the chosen layers, by name, each once."""
-        state = model.state_dict(keep_vars=True)
-        names = (group.name for group in select(model, ["parameters"], self.layers))
-        chosen = {name: state[name] for name in names if not name.endswith(CHECK_BITS)}
-        if others := [name for name, value in chosen.items() if not _is_plain_float(value)]:
+    def sites(self, model: nn.Module) -> list[Site]:
+        """All that the chosen layers store, each once, apart from check bits."""
+        sites = sites_of(model)
+        chosen = [site for site in self._chosen(sites) if site.size or site.format is None]
+        if unreachable := [site.name for site in chosen if not _can_be_decoded(site, sites)]:
             raise InputError(
-                f"Cannot harden {listing(others)}: they are quantised, or otherwise not plain floats. "
-                "Choose the others with `layers`."
+                f"Cannot protect {listing(unreachable)}: they are packed by torch.ao, sparse, or share "
+                "memory in another layout. Choose the others with `layers`, or quantise with torchao."
             )
+        if not chosen:
+            raise InputError("The model stores nothing to protect.")
         return chosen
+
+    def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The floating-point parameters of the chosen layers, by name, each once. Quantised ones are not."""
+        return {
+            site.name: tensor
+            for site in self._chosen(sites_of(model))
+            if type(tensor := site.tensor) is nn.Parameter and site.format and tensor.is_floating_point()
+        }
+
+    def _chosen(self, sites: Sites) -> list[Site]:
+        own = [site for site in stored(sites) if site.kind != "check"]
+        known = [name for site in own for name in site.names]
+        for pattern in self.layers:
+            if not fits(known, [pattern]):
+                raise InputError(
+                    f"The pattern {pattern!r} fits no parameters or buffers. These could match: "
+                    f"{listing(known)}."
+                )
+        return [site for site in own if not self.layers or fits(site.names, self.layers)]
 
 
 class Method(ABC):
@@ -79,5 +99,7 @@ class Method(ABC):
 METHODS: dict[str, type[Method]] = {}
 
 
-def _is_plain_float(value: Tensor) -> bool:
-    return type(value) is nn.Parameter and value.is_floating_point()
+def _can_be_decoded(site: Site, sites: Sites) -> bool:
+    """Whether the model reads these words through its attributes, and under no other layout."""
+    has_views = any(sites[name].is_view for name in site.names)
+    return bool(site.format and site.holders) and not (site.write_back or has_views)

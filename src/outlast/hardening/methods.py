@@ -13,11 +13,12 @@ from outlast.errors import InputError, listing, require_between, require_choice,
 from outlast.faults.kinds import as_hits
 from outlast.faults.records import SITES, Failures, blank_failures
 from outlast.faults.schedule import Schedule
+from outlast.faults.sites import Site
 from outlast.faults.wear import Wear
 from outlast.faults.words import peak
-from outlast.hardening.codes import SpareBits
-from outlast.hardening.cyclic import LAYOUTS
-from outlast.hardening.guards import GuardActivations, GuardWeights
+from outlast.hardening.codes import Secded, SpareBits, has_spare_bits
+from outlast.hardening.cyclic import Code
+from outlast.hardening.guards import GuardActivations, GuardWeights, can_be_guarded
 from outlast.hardening.learning import Resample, Retrain
 from outlast.hardening.memory import stores_of
 from outlast.hardening.method import METHODS as METHODS
@@ -70,8 +71,6 @@ def checked_context(model: nn.Module, context: Context) -> Context:
     require_count("seed", context.seed, low=0)
     if isinstance(wear, Schedule):
         horizon = max(horizon, float(wear.failures["time"].max(initial=0)))
-    if not context.layers and any(name.endswith("_packed_params") for name in model.state_dict()):
-        raise InputError("Quantised layers cannot be hardened. Choose the floating-point ones with `layers`.")
     chosen = {name: value.detach() for name, value in context.parameters(model).items() if value.numel()}
     if broken := [name for name, value in chosen.items() if not math.isfinite(peak(value))]:
         raise InputError(
@@ -82,41 +81,50 @@ def checked_context(model: nn.Module, context: Context) -> Context:
 
 
 def candidates(model: nn.Module, context: Context) -> list[Recipe]:
-    """The recipes that could help against the mission's failures at no extra storage, simplest first."""
+    """The recipes that could help against the mission's failures at little storage, simplest first."""
     failures = _typical_failures(model, context.wear)
     hits, in_weights = as_hits(failures), failures["site"] == SITES.index("weight")
     in_bits = (hits["flip"] | hits["hold"]) != 0
     unbounded = in_bits | (hits["offset"] != 0)
 
-    guards: Recipe = (GuardWeights(),) if (unbounded & in_weights).any() else ()
+    guards: Recipe = ()
+    if (unbounded & in_weights).any() and any(map(can_be_guarded, context.sites(model))):
+        guards += (GuardWeights(),)
     guards += (GuardActivations(),) if (unbounded & ~in_weights).any() else ()
     recipes: list[Recipe] = [guards] if guards else []
     if in_bits.all():
-        if in_weights.any() and _takes_spare_bits(model, context):
-            alone = [(SpareBits(),)] if _code_is_enough(model, context) else []
-            recipes = [*alone, (SpareBits(), *guards), *recipes]
-    elif isinstance(context.wear, Schedule):
-        recipes += [(*guards, Retrain())]
-    else:
-        clips = (None, 2.0) if (hits["peaks"] != 0)[in_weights].any() else (None,)
-        recipes += [(*guards, Resample(clip)) for clip in clips]
-    return recipes
+        return [*_coded(model, context, guards), *recipes] if in_weights.any() else recipes
+    if not context.parameters(model):
+        return recipes
+    if isinstance(context.wear, Schedule):
+        return [*recipes, (*guards, Retrain())]
+    clips = (None, 2.0) if (hits["peaks"] != 0)[in_weights].any() else (None,)
+    return [*recipes, *((*guards, Resample(clip)) for clip in clips)]
 
 
-def _takes_spare_bits(model: nn.Module, context: Context) -> bool:
-    coded = {id(store.words) for store in stores_of(model) if store.code is not None}
-    chosen = context.parameters(model).values()
-    return all(each.dtype in LAYOUTS[SpareBits.name] and id(each) not in coded for each in chosen)
+def _coded(model: nn.Module, context: Context, guards: Recipe) -> list[Recipe]:
+    """The code that suits the weights, with the guards, and without them if it is enough."""
+    sites, coded = context.sites(model), {id(store.words) for store in stores_of(model) if store.code}
+    if any(id(site.tensor) in coded for site in sites):
+        return []
+    method = SpareBits() if has_spare_bits(max(sites, key=lambda site: site.bits)) else Secded()
+    if not guards:
+        return [(method,)]
+    return [(method,)] * _is_enough(method.codes(sites), sites, model, context) + [(method, *guards)]
 
 
-def _code_is_enough(model: nn.Module, context: Context) -> bool:
+def _is_enough(codes: list[Code], sites: list[Site], model: nn.Module, context: Context) -> bool:
     """Whether a wrong repair, which a guard would catch and a few runs may miss, is most unlikely."""
     wear = context.wear
     if isinstance(wear, Schedule):  # One chip is scored exactly.
         return True
     rate = min(wear.expected(model, context.horizon) / wear.components(model), 1)
-    layouts, chosen = LAYOUTS[SpareBits.name], context.parameters(model).values()
-    return sum(each.numel() * layouts[each.dtype].chance_misled(rate) for each in chosen) < _MISLED_WORDS
+    misled = (
+        site.tensor.numel() / code.lanes * code.chance_misled(rate)
+        for site, code in zip(sites, codes, strict=True)
+        if can_be_guarded(site)
+    )
+    return sum(misled) < _MISLED_WORDS
 
 
 def _typical_failures(model: nn.Module, wear: Wear | Schedule) -> Failures:

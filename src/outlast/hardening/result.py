@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import nn
 
+from outlast.errors import listing
 from outlast.faults.schedule import Schedule
 from outlast.hardening.memory import stores_of
 from outlast.hardening.methods import Recipe, name_of
@@ -49,7 +50,9 @@ class Hardening(Result):
     title = "Hardening"
 
     def conclusion(self) -> str:
-        return f"{self._gain()} {self.settings['left_out']}".rstrip()
+        names = self.settings["unprotected"]
+        unprotected = f"Left with no code or guard: {listing(names, 5)}." if names else ""
+        return " ".join(filter(None, [self._gain(), unprotected, self.settings["left_out"]]))
 
     def _gain(self) -> str:
         before, after, style = self.before, self.after, self._style
@@ -130,8 +133,8 @@ class Hardening(Result):
             notes.append("There were no labels: the targets are the given model's own outputs.")
         if any(not method.learns for method in self.methods):
             notes.append(
-                "Weights and check bits fail. The logic that decodes and guards them, the guards' bounds, "
-                "and the corrected weights during one forward pass do not."
+                "Check bits fail with the numbers that they guard. The logic that decodes and guards, the "
+                "guards' bounds, and the corrected numbers during one forward pass do not."
             )
         if intervals := {store.scrub_every for store in stores if store.scrub_every}:
             notes.append(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 from torch import nn
 
@@ -35,7 +36,7 @@ class Scrub(Method):
             require_positive("every", self.every)
 
     def apply(self, model: nn.Module, context: Context) -> None:
-        coded = [store for store in protect(model, context.parameters(model)) if store.code is not None]
+        coded = [store for store in protect(model, context.sites(model)) if store.code is not None]
         if not coded:
             raise InputError("Scrubbing needs a code to correct with: put spare-bits or secded before it.")
         every = self.every or context.horizon / _DEFAULT_SCRUBS
@@ -45,17 +46,35 @@ class Scrub(Method):
             store.scrub_every = every
 
 
-def scrub(model: nn.Module) -> int:
+class Scrubbed(int):
+    """The number of words that a scrub found errors in: those that it `corrected`, and those `lost`."""
+
+    corrected: int
+    lost: int
+
+    def __new__(cls, corrected: int, lost: int = 0) -> Self:
+        found = super().__new__(cls, corrected + lost)
+        found.corrected, found.lost = corrected, lost
+        return found
+
+    def __repr__(self) -> str:
+        return f"Scrubbed(corrected={self.corrected}, lost={self.lost})"
+
+    __str__ = int.__repr__
+
+
+def scrub(model: nn.Module) -> Scrubbed:
     """Correct a coded model's stored words in place, and return the number that had errors.
 
-    A word that is past correcting becomes 0 for good.
+    That number also has `corrected` and `lost`. A lost word keeps its stand-in, and no later scrub counts it:
+    reload the model to get it back. Narrow numbers that share their check bits count as one word.
 
     Args:
         model: A model that was hardened with spare-bits or secded.
     """
     if not (coded := [store for store in stores_of(model) if store.code is not None]):
         raise InputError("The model has no code to scrub with. Harden it with spare-bits or secded.")
-    return sum(map(_scrub, coded))
+    return Scrubbed(*map(sum, zip(*map(_scrub, coded), strict=True)))
 
 
 def advance(damaged: Damage, time: float) -> None:
@@ -83,7 +102,8 @@ def advance(damaged: Damage, time: float) -> None:
     damaged.advance(time)
 
 
-def _scrub(store: Store) -> int:
-    if found := store.unsound():
+def _scrub(store: Store) -> tuple[int, int]:
+    store.require_code()
+    if any(found := store.errors()):
         store.repair()
     return found

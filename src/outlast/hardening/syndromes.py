@@ -1,4 +1,4 @@
-"""Finding the words of a coded CPU tensor that have errors, in one compiled pass that copies nothing."""
+"""Finding the blocks of a coded CPU tensor that have errors, in one compiled pass that copies nothing."""
 
 from collections.abc import Callable
 from functools import cache
@@ -16,21 +16,20 @@ _GROUP = 11  # Bits to a pass: few enough that the compiler unrolls them.
 
 
 def find_errors(code: Code, values: Tensor, checks: Tensor) -> NDArray[np.int64]:
-    """The row-major places, in a CPU tensor, of the words whose syndrome is not 0."""
-    words = as_words(values).numpy().ravel()
+    """The places, in a CPU tensor, of the blocks whose syndrome is not 0."""
+    bits, columns = _groups(code)
+    words = (as_words(values) if code.lanes == 1 else code.blocks(values)).numpy().ravel().view(bits.dtype)
     stored = words if code.inline else checks.numpy().ravel()
-    return _compiled()(words, stored, code.check_mask, *_groups(code))
+    return _compiled()(words, stored, code.check_mask, bits, columns)
 
 
 @cache
 def _groups(code: Code) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each protected bit's mask and its column of the code, as words, padded to whole groups."""
-    table = np.zeros((2, -(-len(code.columns) // _GROUP) * _GROUP), f"u{code.dtype.itemsize}")
-    table[:, : len(code.columns)] = [
-        [1 << (code.lowest + bit) for bit in range(len(code.columns))],
-        code.columns,
-    ]
-    bits, columns = table.view(f"i{code.dtype.itemsize}").reshape(2, -1, _GROUP)
+    """Each protected bit's mask and its column of the code, as wide as a block, padded to whole groups."""
+    size, count = code.dtype.itemsize * code.lanes, len(code.columns)
+    table = np.zeros((2, -(-count // _GROUP) * _GROUP), f"u{size}")
+    table[:, :count] = [[1 << bit for bit in code.columns], list(code.columns.values())]
+    bits, columns = table.view(f"i{size}").reshape(2, -1, _GROUP)
     return bits, columns
 
 

@@ -9,7 +9,7 @@ import torch
 from outlast.cluster.judges import Judge, as_judge
 from outlast.errors import InputError, listing, require_count
 from outlast.faults.wear import Wear
-from outlast.hardening.cyclic import LAYOUTS
+from outlast.hardening.cyclic import SPARE_BITS
 from outlast.hardening.method import Method
 from outlast.hardening.methods import METHODS
 from outlast.healing.healer import as_repair
@@ -113,12 +113,7 @@ STRATEGIES: dict[str, dict[str, Any]] = {
 }
 DEFAULT = ("single", "tmr", "vote", "paper", "heal-1", "heal", "teacher")
 _HARDENED = ("heal-3", "harden", "harden+tmr", "harden+heal-1", "harden+heal-3")
-_CODED = {
-    "guard-weights": "secded",
-    "secded": "secded",
-    "secded+scrub": "secded",
-    "spare-bits+scrub": "spare-bits",
-}
+_CODED = ("guard-weights", "secded", "secded+scrub")
 
 
 def as_strategies(
@@ -127,7 +122,7 @@ def as_strategies(
     """Checked strategies with distinct names. "all" stands for every design that suits the case."""
     everything = [*DEFAULT, *(name for name in _HARDENED if networks != 2 or not name.endswith("-3"))]
     if wear.fault.positions(64) is not None and wear.on != ("nodes",):
-        everything += [name for name, code in _CODED.items() if types <= LAYOUTS[code].keys()]
+        everything += [*_CODED, *["spare-bits+scrub"] * (types <= SPARE_BITS.keys())]
     given = [strategies] if isinstance(strategies, str) else strategies
     listed = [name for each in given for name in (everything if each == "all" else [each])]
     found = [each if isinstance(each, Strategy) else Strategy.named(each) for each in listed]
