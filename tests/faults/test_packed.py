@@ -113,6 +113,7 @@ def test_its_activations_fail_at_a_rate(model, fault):
     assert found.scores[:, 0].min() == 1 > found.scores[:, 1].max()
 
 
+@pytest.mark.parametrize("model", ["static"], indirect=True)
 def test_its_activations_have_no_value_that_stands_for_zero(model):
     with pytest.raises(InputError, match="only bit faults"):
         outlast.assess(model, X, "dead", on="activations", budget=500, jobs=SERIAL)
