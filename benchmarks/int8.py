@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import timm
 import torch
 from campaigns import ONE_WORKER, compare, timed
@@ -62,6 +63,16 @@ def by_onnxruntime(model, x, folder):
     return outlast.load(folder / "int8.onnx")
 
 
+def floor(path, x):
+    """The seconds that onnxruntime's int8 kernels take for the images: the least that a fault could cost there."""
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, settings)
+    return min(
+        timed(lambda: [session.run(None, {"x": row.numpy()}) for row in x.split(1)])[0] for _ in range(5)
+    )
+
+
 FORMS = {"torchao": by_torchao, ".pt2": by_pt2e, ".onnx": by_onnxruntime}
 
 
@@ -70,7 +81,7 @@ def main():
     parser.add_argument("images", type=Path)
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     parser.add_argument("--faults", type=int, default=1000, help="To replay, on 8 images.")
-    parser.add_argument("--pairs", type=int, default=12_000, help="To assess, on 32 images.")
+    parser.add_argument("--pairs", type=int, default=20_000, help="To assess, on 32 images.")
     parser.add_argument("--keep", type=Path, help="A folder for the models' files.")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -79,12 +90,19 @@ def main():
         for form in options.forms:
             quantised = FORMS[form](model, x, options.keep or Path(scratch))
             print(f"\n{form}: {outlast.inventory(quantised).bits.sum() / 8e6:.2f} MB", flush=True)
-            compare(form, quantised, x[:8], options.faults, 8, 0, on="memory")
+            compare(form, quantised, x[:8], options.faults, 16, 0, on="memory")
+            if form == ".onnx":
+                least = floor((options.keep or Path(scratch)) / "int8.onnx", x[:8]) * options.faults
+                print(f"  onnxruntime, with no time for injecting: {least:.1f} s")
             for on in ("links", "memory") if options.pairs else ():
                 seconds, found = timed(
                     outlast.assess, quantised, x, on=on, budget=options.pairs, jobs=ONE_WORKER
                 )
-                print(f"  assess {on}: {found.sdc:.3%} in {seconds:.0f} s ({found.route})", flush=True)
+                rate = found.sdc
+                print(
+                    f"  assess {on}: {rate.value:.3%} ({rate.low:.3%} to {rate.high:.3%}) in {seconds:.0f} s ({found.route})",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

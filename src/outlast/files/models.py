@@ -162,8 +162,9 @@ def _assign(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
         if all(name.startswith(wrapper) and name not in own for name in state):
             state = _without_prefix(state, wrapper)
     try:
-        _adopt_torchao_weights(model, state)
-        missing, unknown = model.load_state_dict(state, strict=False)
+        # torchao's weights replace the model's own, so the code that builds it need not quantise it.
+        replaces = any(map(is_torchao_tensor, state.values()))
+        missing, unknown = model.load_state_dict(state, strict=False, assign=replaces)
     except KeyError as error:  # From a quantised layer, which looks its entries up unchecked.
         raise InputError(f"{path} does not fit the model. It lacks: {error.args[0]}.") from error
     except RuntimeError as error:
@@ -186,13 +187,3 @@ def _without_prefix(state: Mapping[str, Tensor], prefix: str) -> Mapping[str, Te
         f"{name}.".removeprefix(prefix)[:-1]: each for name, each in versions.items()
     }
     return renamed
-
-
-def _adopt_torchao_weights(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """They take the place of the model's own, so the code that builds it need not quantise it."""
-    adopted: dict[int, nn.Parameter] = {}
-    for name, own in list(model.named_parameters(remove_duplicate=False)):
-        if is_torchao_tensor(weight := state.get(name)) and weight is not None and weight.shape == own.shape:
-            owner, _, attribute = name.rpartition(".")
-            parameter = adopted.setdefault(id(weight), nn.Parameter(weight, requires_grad=False))
-            setattr(model.get_submodule(owner), attribute, parameter)
