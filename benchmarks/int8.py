@@ -64,7 +64,7 @@ def by_onnxruntime(model, x, folder):
 
 
 def floor(path, x):
-    """The seconds that onnxruntime's int8 kernels take for the images: the least that a fault could cost there."""
+    """The seconds that onnxruntime takes for the images: the least that a fault could cost there."""
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, settings)
@@ -98,11 +98,8 @@ def main():
                 seconds, found = timed(
                     outlast.assess, quantised, x, on=on, budget=options.pairs, jobs=ONE_WORKER
                 )
-                rate = found.sdc
-                print(
-                    f"  assess {on}: {rate.value:.3%} ({rate.low:.3%} to {rate.high:.3%}) in {seconds:.0f} s ({found.route})",
-                    flush=True,
-                )
+                rate = f"{found.sdc.value:.3%} ({found.sdc.low:.3%} to {found.sdc.high:.3%})"
+                print(f"  assess {on}: {rate} in {seconds:.0f} s ({found.route})", flush=True)
 
 
 if __name__ == "__main__":
