@@ -17,6 +17,7 @@ from outlast.hardening.description import describe, storage_bytes
 from outlast.hardening.methods import name_of
 from outlast.hardening.stores import Store
 from outlast.jobs.shipping import pack, unpack
+from outlast.life.strategies import as_strategies
 from outlast.modules import seeded
 
 FLIPS = Wear("bitflip", when=Exactly(fraction=0.002))
@@ -291,3 +292,17 @@ def test_a_model_from_an_exported_file_is_coded_and_saved(methods, tmp_path):
     with damage(model, struck := flips(*((each.tensor, 0, each.bits // each.numbers - 2) for each in sites))):
         torch.testing.assert_close(model(x), plain(x))
         assert scrub(model).corrected == len(struck)
+
+
+def test_all_offers_quantised_weights_codes_and_no_training():
+    names = [each.name for each in as_strategies("all", FLIPS, 1, {torch.int8})]
+    assert names == [
+        "single",
+        "tmr",
+        "vote",
+        "harden",
+        "harden+tmr",
+        "guard-weights",
+        "secded",
+        "secded+scrub",
+    ]

@@ -119,8 +119,13 @@ _CODED = ("guard-weights", "secded", "secded+scrub")
 def as_strategies(
     strategies: str | Sequence[str | Strategy], wear: Wear, networks: int, types: set[torch.dtype]
 ) -> list[Strategy]:
-    """Checked strategies with distinct names. "all" stands for every design that suits the case."""
+    """Checked strategies with distinct names. "all" stands for every design that suits the case.
+
+    `types` are those that the weights are stored in.
+    """
     everything = [*DEFAULT, *(name for name in _HARDENED if networks != 2 or not name.endswith("-3"))]
+    if not all(each.is_floating_point and each.itemsize > 1 for each in types):  # Codes do not learn.
+        everything = [name for name in everything if Strategy.named(name).repair is None]
     if wear.fault.positions(64) is not None and wear.on != ("nodes",):
         everything += [*_CODED, *["spare-bits+scrub"] * (types <= SPARE_BITS.keys())]
     given = [strategies] if isinstance(strategies, str) else strategies
