@@ -93,12 +93,13 @@ class Code:
 
     def remainder(self, values: Tensor) -> Tensor:
         """The check bits of each block: in the numbers' shape if each is one, and otherwise in a vector."""
-        blocks, tables = self.blocks(values), self._tables_on(values.device).remainders
+        lanes = [as_words(values).long()] if self.lanes == 1 else self.blocks(values).long().unbind(1)
+        tables = self._tables_on(values.device).remainders
         parts = (
-            table[(blocks[:, lane].long() >> start) & (len(table) - 1)]
+            table.index_select(0, ((lanes[lane] >> start) & (table.numel() - 1)).flatten())
             for (lane, start), table in zip(self._runs, tables, strict=True)
         )
-        return reduce(torch.bitwise_xor, parts).view(values.shape if self.lanes == 1 else -1)
+        return reduce(torch.bitwise_xor, parts).view(lanes[0].shape)
 
     def embed(self, values: Tensor) -> Tensor:
         """Nearby numbers whose lowest bits are their own check bits."""
@@ -119,17 +120,16 @@ class Code:
     def correct(self, values: Tensor, checks: Tensor) -> tuple[Tensor, Tensor]:
         """The numbers with their errors corrected, and which of them are past correcting."""
         syndromes, tables = self.syndromes(values, checks), self._tables_on(values.device)
-
-        def shaped(blocks: Tensor) -> Tensor:
-            return blocks.flatten()[: values.numel()].view(values.shape)
-
-        corrected = shaped(self.blocks(values) ^ tables.flips[syndromes]).view(self.dtype)
-        errors = shaped(tables.errors[syndromes][:, None].expand(-1, self.lanes))
+        flips, errors = (
+            table.index_select(0, syndromes).view(-1)[: values.numel()].view(values.shape)
+            for table in (tables.flips, tables.errors)
+        )
+        corrected, lost = (as_words(values) ^ flips).view(self.dtype), errors > self.layout.corrects
         if self.inline:
             # At the code's limit a worse error can pass for this one, and land on any exponent. Such a
             # repair stands only if it comes to less than 2.
-            return corrected, errors + (~(corrected.abs() < 2)).int() > self.layout.corrects
-        return corrected, errors > self.layout.corrects
+            lost |= (errors == self.layout.corrects) & ~(corrected.abs() < 2)
+        return corrected, lost
 
     def chance_misled(self, rate: float) -> float:
         """About the chance that a block has so many errors that they may pass for a few."""
@@ -156,7 +156,7 @@ class Code:
     def _repairs(self) -> tuple[Tensor, Tensor]:
         size, corrects = self.dtype.itemsize, self.layout.corrects
         flips = np.zeros((self.check_mask + 1, 1), f"u{size * self.lanes}")
-        errors = np.full(len(flips), corrects + 1, np.int32)
+        errors = np.full((len(flips), self.lanes), corrects + 1, np.int32)
         singles = [(column, self._flip(bit)) for bit, column in self.columns.items()]
         singles += [(1 << bit, self.inline << bit) for bit in range(self.check_bits)]
         for count in range(corrects + 1):

@@ -43,6 +43,8 @@ def export_onnx(model: nn.Module, inputs: Any, path: str | os.PathLike[str], **o
         )
     assert program is not None
     program.model.opset_imports[""] = _OPSET
+    for node in program.model.graph:  # The decoder's stack traces would outweigh the weights.
+        node.metadata_props.clear()
     program.save(path, keep_initializers_as_inputs=True)
 
 
