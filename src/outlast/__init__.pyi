@@ -28,6 +28,7 @@ from .faults.timing import Exactly as Exactly
 from .faults.timing import Poisson as Poisson
 from .faults.timing import Timing as Timing
 from .faults.timing import Weibull as Weibull
+from .faults.upsets import Upsets as Upsets
 from .faults.wear import Wear as Wear
 from .files.data import load_data as load_data
 from .files.saved import load as load
@@ -48,6 +49,8 @@ from .healing.anchored import Anchored as Anchored
 from .healing.consensus import Consensus as Consensus
 from .healing.healer import Healer as Healer
 from .healing.repair import Repair as Repair
+from .healing.rewriting import Reload as Reload
+from .healing.rewriting import Vote as Vote
 from .jobs.jobs import Jobs as Jobs
 from .kernel.logistic import Logistic as Logistic
 from .life.lifetime import lifetime as lifetime

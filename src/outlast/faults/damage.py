@@ -1,7 +1,7 @@
 """Putting a schedule's failures into a live model, and taking them out again."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from outlast.faults.schedule import Schedule
 from outlast.faults.sites import CHECK_BITS, Site, Sites, sites_of
 from outlast.faults.targets import locate
 from outlast.faults.weights import WeightFaults
+from outlast.faults.words import as_words
 from outlast.modules import run_over, uncompiled
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Damage:
         self._all: list[WeightFaults | OutputFaults] = [*self._weights, *self._outputs]
         self._backups = list(_backups(self._weights, sites))
         self._tensors = [faults.tensor for faults in self._weights]
+        self._packed = [site for site in sites.values() if site.write_back]
         self._undo = ExitStack()
         self._nested: list[Damage] = []  # Blocks opened later, on some of the same tensors.
 
@@ -186,6 +188,34 @@ def settle(model: nn.Module) -> None:
     for damaged in tuple(_IN_FORCE):
         if damaged.model is model:
             damaged._settle_if_written()
+
+
+def rewrite(model: nn.Module, words: Mapping[str, Tensor]) -> None:
+    """Write integers over the sites of these names, as a memory would take them: stuck bits stay."""
+    sites = sites_of(model) if words else {}
+    # A packed layer's sites are copies, and a `damage` block would pack its own again.
+    held = {_home(each.model, site.name): site for each in tuple(_IN_FORCE) for site in each._packed}
+    written = []
+    for name, new in words.items():
+        site = held.get(_home(model, name), sites[name]) if held else sites[name]
+        old = as_words(site.tensor.detach())
+        if old.shape == new.shape and not torch.equal(old, new):  # A buffer may grow, as a cache does.
+            old.copy_(new)
+            written.append(site)
+    tensors = {id(site.tensor) for site in written}
+    for faults in (faults for each in tuple(_IN_FORCE) for faults in each._weights):
+        if id(faults.tensor) in tensors:
+            faults.settle()
+    for site in written:
+        if site.write_back:
+            site.write_back()
+    torch.clear_autocast_cache()
+
+
+def _home(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The innermost module on a site's path, and the rest of its name."""
+    first, _, rest = name.partition(".")
+    return (module, name) if (child := module._modules.get(first)) is None else _home(child, rest)
 
 
 def _backups(weights: Sequence[WeightFaults], sites: Sites) -> Iterator[WeightFaults]:

@@ -40,13 +40,13 @@ class Repair(ABC):
     counted as storage. Add its passes over the cluster to `work`.
 
     >>> import outlast, torch
-    >>> class Reload(outlast.Repair):
+    >>> class Restore(outlast.Repair):
     ...     def start(self, inputs, seed):
     ...         self.state["clean"] = {k: v.clone() for k, v in self.cluster.state_dict().items()}
     ...
     ...     def step(self, inputs, labels):
     ...         self.cluster.load_state_dict(self.state["clean"])
-    >>> healer = outlast.Healer(torch.nn.Linear(4, 3), torch.randn(9, 4), task="regression", repair=Reload())
+    >>> healer = outlast.Healer(torch.nn.Linear(4, 3), torch.ones(9, 4), task="regression", repair=Restore())
     >>> healer.storage_bytes
     60
     """

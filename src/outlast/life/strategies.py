@@ -14,6 +14,7 @@ from outlast.hardening.method import Method
 from outlast.hardening.methods import METHODS
 from outlast.healing.healer import as_repair
 from outlast.healing.repair import Repair
+from outlast.healing.rewriting import Reload, Vote
 from outlast.training.rules import Rule
 
 MOST_MEMBERS = 1000
@@ -80,29 +81,38 @@ class Strategy:
     def named(spec: str, /, **changes: Any) -> Strategy:
         """Read a name such as "tmr", "heal-3" (three members) or "secded+scrub+vote" (hardened first).
 
+        "reload" adds a `Reload`. "scrub" goes with a code; without one, "scrub+tmr" is a `Vote` among copies.
+
         Args:
             spec: The name.
             changes: Arguments of `Strategy`, in the place of that one's.
         """
         parts = [part.strip().lower() for part in spec.split("+")]
         hardening = tuple(part for part in parts if part in (*METHODS, SUITABLE_HARDENING))
-        bases = [part for part in parts if part not in hardening] or ["single"]
+        bases = [part for part in parts if part not in (*hardening, "reload")] or ["single"]
         base, _, size = bases[0].partition("-")
         if len(bases) > 1 or base not in STRATEGIES or not (size.isdecimal() or not size):
             raise InputError(
                 f"Unknown strategy {spec!r}. Choose one of {listing(STRATEGIES)}, with or without a number "
                 "of members (heal-3), and join any of these to it with +: "
-                f"{listing([SUITABLE_HARDENING, *METHODS])}."
+                f"{listing([SUITABLE_HARDENING, *METHODS, 'reload'])}."
             )
         named: dict[str, Any] = STRATEGIES[base] | {"name": "+".join(parts), "hardening": hardening}
         if size:
             named["members"] = int(size)
+        if "reload" in parts:
+            if "feedback" in named:
+                raise InputError(f"In {spec!r}, a reload would undo all that {base} learns. Choose one.")
+            named["repair"] = Reload()
+        elif base == "tmr" and "scrub" in parts and _MAY_CODE.isdisjoint(parts):
+            named |= {"repair": Vote(), "hardening": tuple(part for part in hardening if part != "scrub")}
         if "repair" in changes:
             named["feedback"] = None
         return Strategy(**(named | changes))
 
 
 SUITABLE_HARDENING = "harden"
+_MAY_CODE = {SUITABLE_HARDENING, "secded", "spare-bits"}
 STRATEGIES: dict[str, dict[str, Any]] = {
     "single": {"members": 1, "copies": True},
     "tmr": {"members": 3, "copies": True, "judge": "median"},

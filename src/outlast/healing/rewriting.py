@@ -1,0 +1,121 @@
+"""Repairs that write stored bits afresh, and learn nothing: from a clean copy, or by vote."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outlast.batches import Batch
+from outlast.errors import InputError
+from outlast.faults.damage import rewrite
+from outlast.faults.sites import require_reach, sites_of, stored
+from outlast.faults.words import as_words
+from outlast.healing.repair import Repair
+
+type Words = dict[str, Tensor]
+
+
+class Rewriting(Repair):
+    """A repair that `mend`s all memory after `every` so many inputs. Flips go, and stuck bits stay."""
+
+    def __init__(self, every: float | None = None) -> None:
+        if every is not None and not every > 0:
+            raise InputError(f"every must be above 0; got {every}.")
+        self.every = every
+
+    @abstractmethod
+    def mend(self) -> None:
+        """Rewrite the members' memory now."""
+
+    def start(self, inputs: Batch, seed: int) -> None:
+        if self.every is None:
+            raise InputError(
+                f"{self!r} would never act. Say after how many inputs it should: {type(self).__name__}(1000)."
+            )
+        self.state["rounds"] = 0
+
+    def step(self, inputs: Batch, labels: Any) -> None:
+        if (rounds := int(self.work.served // (self.every or math.inf))) != self.state["rounds"]:
+            self.state["rounds"] = rounds
+            self.mend()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.every or ''})"
+
+    def _words(self) -> list[Words]:
+        """All that each member stores, as integers."""
+        members = [stored(sites_of(member)) for member in self.cluster.members]
+        require_reach([site.name for own in members for site in own if site.format is None], "memory")
+        return [{site.name: as_words(site.tensor.detach()) for site in own} for own in members]
+
+
+class Reload(Rewriting):
+    """Rewrites all that the members store, check bits included, from a clean copy that never fails.
+
+    Args:
+        every: The inputs between two reloads. In a `Strategy`, None leaves that to the study.
+
+    >>> import outlast, torch
+    >>> model, x = torch.nn.Linear(4, 3), torch.randn(10, 4)
+    >>> outlast.Healer(model, x, task="regression", repair=outlast.Reload(1000)).storage_bytes
+    60
+    """
+
+    def start(self, inputs: Batch, seed: int) -> None:
+        super().start(inputs, seed)
+        members = self._words()
+        if _are_copies(members):  # They share one clean copy.
+            members = members[:1]
+        self.state["clean"] = [{name: words.clone() for name, words in own.items()} for own in members]
+
+    def mend(self) -> None:
+        clean = self.state["clean"]
+        for place, member in enumerate(self.cluster.members):
+            rewrite(member, clean[place % len(clean)])
+
+
+class Vote(Rewriting):
+    """Rewrites each stored bit of three or more copies as most of them have it. A tie changes nothing.
+
+    Args:
+        every: The inputs between two votes. In a `Strategy`, None leaves that to the study.
+    """
+
+    def start(self, inputs: Batch, seed: int) -> None:
+        super().start(inputs, seed)
+        if self.cluster.size < 3 or not _are_copies(self._words()):
+            raise InputError(
+                "A vote on bits needs three or more copies of one network: "
+                'Cluster([copy.deepcopy(model) for _ in range(3)], judge="median").'
+            )
+
+    def mend(self) -> None:
+        members = self._words()
+        voted: list[Words] = [{} for _ in members]
+        for name in members[0]:
+            copies = [own[name] for own in members]
+            if not all(torch.equal(copies[0], each) for each in copies[1:]):
+                most, half = _majority(copies)
+                for own, words in zip(voted, copies, strict=True):
+                    own[name] = most | words & half
+        for member, own in zip(self.cluster.members, voted, strict=True):
+            rewrite(member, own)
+
+
+def _majority(copies: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The bits that more than half of the copies have set, and those that at least half have."""
+    at_least = [torch.full_like(copies[0], -1), *[torch.zeros_like(copies[0])] * (len(copies) // 2 + 1)]
+    for words in copies:
+        for count in range(len(at_least) - 1, 0, -1):
+            at_least[count] = at_least[count] | at_least[count - 1] & words
+    return at_least[-1], at_least[(len(copies) + 1) // 2]
+
+
+def _are_copies(members: list[Words]) -> bool:
+    first, *others = members
+    return all(
+        own.keys() == first.keys() and all(torch.equal(own[name], first[name]) for name in first)
+        for own in others
+    )
