@@ -1,3 +1,4 @@
+from .alarming import alarms as alarms
 from .campaigns.assess import assess as assess
 from .campaigns.replay import replay as replay
 from .campaigns.sweep import sweep as sweep
@@ -33,6 +34,7 @@ from .faults.wear import Wear as Wear
 from .files.data import load_data as load_data
 from .files.saved import load as load
 from .files.saved import save as save
+from .hardening.checksum import Checksum as Checksum
 from .hardening.codes import Secded as Secded
 from .hardening.codes import SpareBits as SpareBits
 from .hardening.guards import GuardActivations as GuardActivations

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outlast.alarming import begin_pass
 from outlast.cluster.judges import Judge, as_judge
 from outlast.errors import InputError, listing
 from outlast.heads import heads_of, map_heads
@@ -43,6 +44,7 @@ class Cluster(nn.Module):
 
     def member_outputs(self, *args: Any, **kwargs: Any) -> Any:
         """What a member returns, with all members' tensors stacked along a new first axis."""
+        begin_pass(self, args, kwargs)  # A repair calls this, and not the cluster.
         outputs = [member(*args, **kwargs) for member in self.members]
         heads = list(map(heads_of, outputs))
 

@@ -8,6 +8,7 @@ from outlast.errors import InputError, require_between
 from outlast.faults.sites import sites_of, stored
 from outlast.hardening.clamps import Guard, guards_of
 from outlast.hardening.cyclic import code_for
+from outlast.hardening.detectors import attach_detectors, describe_detectors, detectors_of
 from outlast.hardening.memory import protect, stores_of
 from outlast.hardening.stores import Store
 
@@ -26,11 +27,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
         for guard in guards_of(layer)
         if guard.bounds
     ]
-    return (
-        {"version": _VERSION, "weights": weights, "activations": activations}
-        if weights or activations
-        else {}
-    )
+    described = {"version": _VERSION, "weights": weights, "activations": activations}
+    if detectors := describe_detectors(model):
+        return described | {"detectors": detectors}
+    return described if weights or activations else {}
 
 
 def attach(model: nn.Module, description: dict[str, Any]) -> None:
@@ -52,6 +52,7 @@ def attach(model: nn.Module, description: dict[str, Any]) -> None:
         for saved in description["activations"]:
             bounds = {int(at): (float(low), float(high)) for at, low, high in saved["bounds"]}
             Guard(bounds, bool(saved["after"])).attach(model.get_submodule(saved["layer"]))
+        attach_detectors(model, description.get("detectors", []))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"The saved protections do not fit this model: {error}") from error
 
@@ -60,7 +61,8 @@ def storage_bytes(model: nn.Module) -> int:
     """The bytes of a model's parameters, check bits, buffers and guards' bounds."""
     bounds = sum(each is not None for store in stores_of(model) for each in (store.floor, store.limit))
     bounds += sum(2 * len(guard.bounds) for layer in model.modules() for guard in guards_of(layer))
-    return sum(site.bits for site in stored(sites_of(model))) // 8 + bounds * _BOUND_BYTES
+    expected = sum(detector.storage_bytes for _, detector in detectors_of(model))
+    return sum(site.bits for site in stored(sites_of(model))) // 8 + bounds * _BOUND_BYTES + expected
 
 
 def _described(store: Store) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Context:
     def sites(self, model: nn.Module) -> list[Site]:
         """All that the chosen layers store, each once, apart from check bits."""
         sites = sites_of(model)
-        chosen = [site for site in self._chosen(sites) if site.size or site.format is None]
+        chosen = [site for site in self.chosen(sites) if site.size or site.format is None]
         if unreachable := [site.name for site in chosen if not _can_be_decoded(site, sites)]:
             raise InputError(
                 f"Cannot protect {listing(unreachable)}: they are packed by torch.ao, sparse, or share "
@@ -52,11 +52,12 @@ class Context:
         """The floating-point parameters of the chosen layers, by name, each once. Quantised ones are not."""
         return {
             site.name: tensor
-            for site in self._chosen(sites_of(model))
+            for site in self.chosen(sites_of(model))
             if type(tensor := site.tensor) is nn.Parameter and site.format and tensor.is_floating_point()
         }
 
-    def _chosen(self, sites: Sites) -> list[Site]:
+    def chosen(self, sites: Sites) -> list[Site]:
+        """Those of the sites that `layers` picks, apart from check bits."""
         own = [site for site in stored(sites) if site.kind != "check"]
         known = [name for site in own for name in site.names]
         for pattern in self.layers:

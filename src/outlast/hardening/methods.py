@@ -16,6 +16,7 @@ from outlast.faults.schedule import Schedule
 from outlast.faults.sites import Site
 from outlast.faults.wear import Wear
 from outlast.faults.words import peak
+from outlast.hardening.checksum import renew_checksums
 from outlast.hardening.codes import Secded, SpareBits, has_spare_bits
 from outlast.hardening.cyclic import Code
 from outlast.hardening.guards import GuardActivations, GuardWeights, can_be_guarded
@@ -39,6 +40,7 @@ def applied(model: nn.Module, recipe: Recipe, context: Context) -> nn.Module:
         model = copied(model)
         for method in recipe:
             method.apply(model, context)
+            renew_checksums(model)
     model.zero_grad()
     return model
 

@@ -1,0 +1,63 @@
+"""What every detector has in common: it is a hook that changes nothing, and may raise an alarm."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from outlast.alarming import is_heard, raise_alarm
+from outlast.hardening.clamps import Guard, guards_of
+from outlast.hardening.graphs import keep_whole
+
+_DETECTORS: dict[str, type[Detector]] = {}
+
+
+class Detector(Guard, ABC):
+    """A module's hook. What it `expects` is plain JSON, and is assumed not to fail."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        _DETECTORS[cls.name] = cls
+
+    def __init__(self, expects: Any) -> None:
+        super().__init__({}, after=True)
+        self.expects = expects
+
+    @property
+    @abstractmethod
+    def storage_bytes(self) -> int:
+        """The size of what it expects."""
+
+    @abstractmethod
+    def suspects(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor:
+        """Whether a call went wrong: for each row, or for all."""
+
+    def attach(self, layer: nn.Module) -> None:
+        """Watch a module from now on."""
+        if isinstance(layer, fx.GraphModule):
+            keep_whole(layer)
+        layer.register_forward_hook(self)
+
+    def __call__(self, layer: nn.Module, *passing: Any) -> None:
+        if is_heard(layer):
+            with torch.no_grad():
+                raise_alarm(layer, self.name, self.suspects(layer, *passing))
+
+
+def detectors_of(model: nn.Module) -> list[tuple[str, Detector]]:
+    """Each detector in a model, after the name of its module."""
+    hooks = ((name, hook) for name, layer in model.named_modules() for hook in guards_of(layer))
+    return [(name, hook) for name, hook in hooks if isinstance(hook, Detector)]
+
+
+def describe_detectors(model: nn.Module) -> list[dict[str, Any]]:
+    """A model's detectors as JSON values."""
+    return [{"layer": at, "name": each.name, "expects": each.expects} for at, each in detectors_of(model)]
+
+
+def attach_detectors(model: nn.Module, described: list[dict[str, Any]]) -> None:
+    """Put described detectors on a model."""
+    for each in described:
+        _DETECTORS[each["name"]](each["expects"]).attach(model.get_submodule(each["layer"]))
