@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import time
 import timeit
 
 import numpy as np
@@ -58,7 +59,7 @@ def accuracy(options):
 
 def fastest_pass(model, x, calls):
     with torch.no_grad():
-        return min(timeit.repeat(lambda: model(x), number=1, repeat=calls))
+        return min(timeit.repeat(lambda: model(x), timer=time.process_time, number=1, repeat=calls))
 
 
 def cost(options):
@@ -70,7 +71,7 @@ def cost(options):
         ("The CNN, 64 images", workloads.cnn(), images[:64], 20),
         ("A transformer of 43M weights, 128 tokens", encoder, torch.randn(1, 128, 768), 3),
     ]
-    print("Time of a forward pass over the plain model's: median (range) of 5 interleaved rounds")
+    print("CPU time of a forward pass over the plain model's: median (range) of 5 interleaved rounds")
     for title, plain, x, calls in cases:
         recipes = ["plain", "spare-bits", "secded", "guard-weights", "guard-activations"]
         models = {recipe: protected(plain, recipe, x) for recipe in recipes}
