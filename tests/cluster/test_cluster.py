@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from outlast import Cluster, InputError
+from outlast import Cluster, InputError, alarms
 from outlast.cluster.judges import JUDGES, Weighted
 
 NAN, INF = float("nan"), float("inf")
@@ -107,3 +107,13 @@ def test_a_cluster_can_be_converted_to_16_bits(judge, dtype):
     cluster.to(dtype).train()
     torch.testing.assert_close(cluster(x.to(dtype)).float(), expected, atol=0.03, rtol=0)
     assert cluster(x.to(dtype)).isfinite().all()
+
+
+def test_disagreement_raises_the_alarm_for_its_row():
+    x = torch.tensor([[0.5, INF], [-0.1, 1], [-3, 1], [NAN, 1]])
+    for tolerance, rows in [(None, [0, 0, 0, 0]), (0, [0, 1, 1, 1]), (0.2, [0, 0, 1, 1])]:
+        cluster = Cluster([nn.Identity(), nn.ReLU(), nn.Identity()], "median", tolerance)
+        with alarms(cluster) as heard:
+            cluster(x)
+        assert heard.rows.tolist() == rows
+        assert list(heard.by) == ["disagreement"] * any(rows)

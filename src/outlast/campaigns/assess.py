@@ -9,6 +9,7 @@ from torch import nn
 from outlast.campaigns.assessment import Assessment
 from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.population import Population
+from outlast.campaigns.protections import corrects, has_detectors
 from outlast.campaigns.sampler import Sampler
 from outlast.campaigns.workload import Workload, campaign_arguments, transient_outputs
 from outlast.errors import InputError, require_count
@@ -43,7 +44,7 @@ def assess(
 ) -> Assessment:
     """Estimate the share of (fault, input) pairs whose prediction changes: overall, by layer and by bit.
 
-    Sampling stops at the first of its goals to be met.
+    Each pair ends as masked, corrected, detected or silent. Sampling stops once any of its goals is met.
 
     Args:
         model: It stays as it is, and is run in evaluation mode.
@@ -94,12 +95,14 @@ def assess(
         raise InputError(f"{wear.fault} draws values at random, so it cannot be counted. Give a margin.")
 
     sites, most = [(group.site, group.name) for group in groups], budget or math.inf
-    with start(workload, sites, faults=most, pairs=most, memory=memory, jobs=jobs) as campaign:
+    with start(workload, sites, faults=most, pairs=most, memory=memory, jobs=jobs, sorts=True) as campaign:
         sampler = Sampler(campaign, population, workload, seed)
         findings = sampler.count() if exhaustive else sampler.sample(goal, any_input)
     settings = {
         "fault": repr(wear.fault),
         "on": wear.on,
+        "corrects": corrects(model),
+        "detects": has_detectors(model),
         "left_out": left_out(model, groups),
         "match": wear.match,
         "exclude": wear.exclude,

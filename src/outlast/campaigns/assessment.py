@@ -20,17 +20,23 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "masked": "Masked",
+    "corrected": "Corrected",
+    "detected": "Detected",
+    "silent": "Silent",
     "sdc": "Changed prediction (SDC)",
     "non_finite": "Non-finite output",
     "accuracy_lost": "Accuracy lost",
     "any_input": "Faults that corrupt any input",
 }
+_NONE = Estimate(0.0, 0.0, 0.0)
 
 
 class Assessment(Result):
     """How often a single fault matters, with 95% intervals.
 
-    `masked`, `sdc` (which includes `non_finite`) and `accuracy_lost` are shares of (fault, input) pairs, and
+    A (fault, input) pair whose prediction changed (`sdc`, which includes `non_finite`) is `detected` if its
+    row raised an alarm, and otherwise `silent`. Any other is `corrected` if it would have changed with no
+    code, guard or vote, and otherwise `masked`. Those and `accuracy_lost` are shares of pairs, and
     `any_input` is a share of faults. The last two are None unless there were labels, or each fault met every
     input. `worst` is a schedule of the most harmful faults met, and `route` says how the pairs were run.
     """
@@ -41,6 +47,7 @@ class Assessment(Result):
         self, findings: Findings, goal: Goal, spared: Sequence[str], settings: dict[str, Any]
     ) -> None:
         self._findings, self._spared, self.settings = findings, spared, settings
+        self._is_protected = settings["corrects"] or settings["detects"]
         self.pairs = findings.pairs
         self.route = findings.route
         self.worst = findings.worst.faults.schedule
@@ -48,7 +55,10 @@ class Assessment(Result):
 
         rate = findings.survey.rate
         self.sdc = rate("sdc")
-        self.masked = complement(self.sdc)
+        self.masked = complement(rate("harmful"))
+        self.corrected = rate("corrected") if settings["corrects"] else _NONE
+        self.detected = rate("detected") if settings["detects"] else _NONE
+        self.silent = rate("silent")
         self.non_finite = rate("non_finite")
         lost = Estimate(*(findings.stakes * end for end in astuple(difference(rate("lost"), rate("gained")))))
         self.accuracy_lost = lost if settings["labels"] else None
@@ -78,6 +88,12 @@ class Assessment(Result):
             f"A single fault changes the prediction for {_percent(self.sdc.value)} of (fault, input) pairs "
             f"({interval}; {self.pairs:,} pairs run)."
         )
+        if self._is_protected:
+            ends = (f"{_percent(getattr(self, name).value)} {name}" for name in ("corrected", "detected"))
+            text += (
+                f" The pairs end {', '.join(ends)} and {_percent(self.silent.value)} silent"
+                f"{'' if self.exact else f' ({_span(self.silent)})'}."
+            )
         for table, kind in ((self.by_layer, "layer"), (self.by_bit, "bit")):
             if self.sdc.value and len(table) > 1:
                 text += f" {_main_cause(table, kind)}"
@@ -132,6 +148,12 @@ class Assessment(Result):
             "Both count as masked.",
             f"Route: {self.route}.",
         ]
+        if self._is_protected:
+            sentences.append(
+                "A changed prediction is detected if its row raised an alarm, and otherwise silent. An "
+                "unchanged one is corrected if it would have changed with no code, guard or vote, and "
+                "otherwise masked, alarm or not. Detectors are assumed not to fail."
+            )
         if settings["labels"]:
             sentences.append(f"What is lost is {settings['score']}.")
         if settings["unused_metric"]:
@@ -169,7 +191,10 @@ class Assessment(Result):
         table["sdc"], table["low"], table["high"] = survey.rates("sdc", groups)
         table["non_finite"] = survey.rates("non_finite", groups)[0]
         caused = table["faults"] * table["sdc"]
-        return table.assign(share=caused / (caused.sum() or 1))
+        table["share"] = caused / (caused.sum() or 1)
+        table["masked"] = 1 - survey.rates("harmful", groups)[0]
+        ends = {name: survey.rates(name, groups)[0] for name in ("corrected", "detected", "silent")}
+        return table.assign(**ends)
 
 
 def _main_cause(table: pd.DataFrame, kind: str) -> str:

@@ -31,13 +31,18 @@ def start(
     pairs: float,
     memory: float,
     jobs: Jobs | None,
+    sorts: bool = False,
 ) -> Iterator[Campaign]:
-    """A campaign of at most so many `faults` and `pairs`, which strike these (site, name) pairs."""
+    """A campaign of at most so many `faults` and `pairs`, which strike these (site, name) pairs.
+
+    One that `sorts` outcomes flags pairs as CORRECTED, and spares the runs that would flag as ALARMED those
+    that did not change.
+    """
     require_positive("memory", memory)
     size = weight_bytes(workload.model)
     is_tiny = faults <= _FEW_FAULTS and pairs * size <= _LITTLE_WORK
     plan = RunnerPlan(
-        workload, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory)
+        workload, [(site, name) for site, name in sites if site != "weight"], is_tiny, int(memory), sorts
     )
     input_bytes = sum(part.nbytes for part in batches.tensors(workload.inputs))
     worker_bytes = int(min(memory / 4, MEMORY / 4, size + _CACHE_PER_INPUT * input_bytes))
@@ -57,6 +62,8 @@ class Campaign:
     @property
     def route(self) -> str:
         """How the pairs so far were run, and why."""
+        if self._runner.graph and self._runner.listens:
+            return "graph, but plain for changed predictions, so that its detectors see them"
         if self._runner.graph and self._ran_plainly:
             return "graph, but plain for faults that it cannot follow exactly"
         return self._runner.route

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 CHANGED, NON_FINITE, WITHOUT_EFFECT, UNUSED, RAN_PLAINLY, RAISED = (1 << bit for bit in range(6))
+ALARMED, CORRECTED = 1 << 6, 1 << 7
 
 # `lost` is how much more the row gets wrong under the fault, which is 0 with no labels.
 OUTCOME = np.dtype([("flags", np.uint8), ("lost", np.float32)])

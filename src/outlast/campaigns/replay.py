@@ -44,6 +44,11 @@ class Replay:
         """[faults, inputs]: whether the output holds a NaN or an infinity."""
         return self._has(outcomes.NON_FINITE)
 
+    @property
+    def alarmed(self) -> NDArray[np.bool_]:
+        """[faults, inputs]: whether a detector raised the alarm, with or without a change."""
+        return self._has(outcomes.ALARMED)
+
     def to_frame(self) -> pd.DataFrame:
         """Each fault's first row, with the share of inputs on which the fault had each outcome.
 
@@ -51,6 +56,7 @@ class Replay:
         not depend on the tensor that it struck.
         """
         columns: dict[str, Any] = {"sdc": self.changed.mean(1), "non_finite": self.non_finite.mean(1)}
+        columns["alarmed"] = self.alarmed.mean(1)
         if self._labelled:
             columns["accuracy_lost"] = self._outcomes["lost"].mean(1, float)
         columns["without_effect"] = self._has(outcomes.WITHOUT_EFFECT)[:, 0]

@@ -1,6 +1,7 @@
 """What a worker does: running a task's pairs by the fastest route that the model allows."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,11 +13,21 @@ from outlast.campaigns.emulation import emulation
 from outlast.campaigns.graph.capture import Uncapturable
 from outlast.campaigns.graph.route import GraphRoute, rows_that_fit
 from outlast.campaigns.graph.trace import OperatorError
-from outlast.campaigns.outcomes import RAISED, WITHOUT_EFFECT, Outcomes
+from outlast.campaigns.outcomes import (
+    ALARMED,
+    CHANGED,
+    CORRECTED,
+    RAISED,
+    RAN_PLAINLY,
+    WITHOUT_EFFECT,
+    Outcomes,
+    Records,
+)
 from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.plain import PlainRoute
+from outlast.campaigns.protections import bare_workloads, has_detectors, summed_sites
 from outlast.campaigns.strikes import Strikes, WeightPatches, sort_into_lots
-from outlast.campaigns.workload import Workload, require_timeless
+from outlast.campaigns.workload import UnhealthyError, Workload, require_timeless
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.faults.injections import Injections
 from outlast.faults.schedule import Schedule
@@ -30,12 +41,16 @@ _BLOCK_BYTES = 2**27
 
 @dataclass(frozen=True)
 class RunnerPlan:
-    """A workload, the (site, name) pairs whose outputs may be struck, and the bytes that caches may take."""
+    """A workload, the (site, name) pairs whose outputs may be struck, and the bytes that caches may take.
+
+    One that `sorts` outcomes flags the corrected pairs, and needs the alarms of only those that changed.
+    """
 
     workload: Workload
     watched: list[tuple[str, str]]
     is_tiny: bool
     memory: int
+    sorts: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,19 +69,33 @@ class Runner:
     @without_tf32()
     def __init__(self, plan: RunnerPlan) -> None:
         self._workload = workload = plan.workload
+        self._sorts, self._bare = plan.sorts, []
+        if plan.sorts and (bare := list(bare_workloads(workload))):
+            plan = replace(plan, memory=plan.memory // 2)
+            for each in bare:
+                with suppress(UnhealthyError):  # A member with no answer has none that a fault could change.
+                    share = plan.memory // len(bare)
+                    self._bare.append(Runner(RunnerPlan(each, plan.watched, plan.is_tiny, share)))
         self._model_copy = ModelCopy(workload.model, workload.inputs, workload.task.run)
         self._plain: tuple[Indices, PlainRoute] | None = None
+        self._summed: set[str] | None  # The sites that raise an alarm, or None if only listening can tell.
         self.graph: GraphRoute | None = None
         try:
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
             traced = emulation(self._model_copy, workload)
+            self._summed = summed_sites(workload)
+            if self._summed is None and not (plan.sorts and traced is self._model_copy):
+                raise Uncapturable("its detectors must see every pass")
             self.graph, self._model_copy = GraphRoute(traced, workload, plan.watched, plan.memory), traced
             self.route, self.row_bytes = "graph", self.graph.row_bytes
         except Uncapturable as refusal:
             self._model_copy.set_apart()
+            self._summed = None if has_detectors(workload.model) else set()
             input_bytes = sum(part[0].nbytes for part in batches.tensors(plan.workload.inputs))
             self.route, self.row_bytes = f"plain, because {refusal}", refusal.row_bytes or 16 * input_bytes
+
+        self.listens = self._summed is None
 
         # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
         # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
@@ -78,6 +107,14 @@ class Runner:
     @without_tf32()
     def run(self, task: PairsTask) -> Arrays:
         """The `outcomes` of a task's pairs, as [faults, rows of each]."""
+        found = self._outcomes(task)
+        flags = found["flags"]
+        for bare in self._bare:
+            with suppress(UnhealthyError):
+                flags[bare._outcomes(task)["flags"] & ~flags & CHANGED != 0] |= CORRECTED
+        return {"outcomes": found}
+
+    def _outcomes(self, task: PairsTask) -> Records:
         targets = locate(self._model_copy.model, task.schedule, self._model_copy.sites)
         require_timeless(targets)
         if self._keeps_all:
@@ -89,23 +126,41 @@ class Runner:
         outcomes = Outcomes.blank(shape, batches.tensors(self._workload.inputs)[0].device)
         rows = torch.from_numpy(places.reshape(-1, shape[1])).to(outcomes.flags.device)
         lots = sort_into_lots(self._model_copy, targets, injections.owners)
-        fault_batches, failure = [_fault_batch(*lot, rows, outcomes.flags) for lot in lots], None
+        fault_batches = [_fault_batch(*lot, rows, outcomes.flags) for lot in lots]
+        idle = outcomes.flags.clone()
+        if self.listens and not self._sorts:  # A fault without effect may meet a false alarm.
+            fault_batches = [replace(each, live=torch.ones_like(each.live)) for each in fault_batches]
+        self._follow(block, fault_batches, outcomes)
+        outcomes.flags.bitwise_or_(idle)
+        for fault_batch in fault_batches if self._summed else ():
+            for each in fault_batch.strikes:
+                if isinstance(each, WeightPatches) and each.target.name in (self._summed or ()):
+                    outcomes.flags[fault_batch.places[each.has_effect]] |= ALARMED
+        return outcomes.records()
+
+    def _follow(self, block: Indices, fault_batches: list[FaultBatch], outcomes: Outcomes) -> None:
+        left, failure = fault_batches, None
         if self.graph:
             try:
-                fault_batches = self.graph.run(block, fault_batches, outcomes)
+                left = self.graph.run(block, fault_batches, outcomes)
+                if self.listens:
+                    again = outcomes.flags & (CHANGED | RAN_PLAINLY) != 0
+                    left = [each.narrowed(again[each.places]) for each in fault_batches]
             except OperatorError as error:  # A fault can make one fail. The plain route finds out which.
                 failure = error
-        for fault_batch in fault_batches:
+        for fault_batch in left:
             if fault_batch.pairs:
                 self._plain_on(block).run(fault_batch, outcomes)
         if failure and not (outcomes.flags & RAISED).any():
             raise RuntimeError("An operator failed on the graph route, and not in the model.") from failure
-        return {"outcomes": outcomes.records()}
 
     def _plain_on(self, block: Indices) -> PlainRoute:
         if self._plain is None or not np.array_equal(self._plain[0], block):
             outputs = self.graph.outputs_on(block) if self.graph else None
-            self._plain = block, PlainRoute(self._model_copy, self._workload.take(block), outputs)
+            self._plain = (
+                block,
+                PlainRoute(self._model_copy, self._workload.take(block), outputs, self.listens),
+            )
         return self._plain[1]
 
 

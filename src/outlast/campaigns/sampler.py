@@ -16,6 +16,7 @@ from outlast.stats.strata import Goal, Integers, Survey
 
 _OUTCOMES = {
     "sdc": outcomes.CHANGED,
+    "corrected": outcomes.CORRECTED,
     "non_finite": outcomes.NON_FINITE,
     "without_effect": outcomes.WITHOUT_EFFECT,
     "unused": outcomes.UNUSED,
@@ -109,6 +110,10 @@ class Sampler:
     def _tally(self, strata: Integers, faults: Injections, found: Records, is_glimpse: bool = False) -> None:
         flags, lost = found["flags"], found["lost"] / self._stakes
         shares = {name: (flags & flag != 0).mean(1) for name, flag in _OUTCOMES.items()}
+        ends = flags & (outcomes.CHANGED | outcomes.ALARMED)
+        shares["silent"] = (ends == outcomes.CHANGED).mean(1)
+        shares["detected"] = (ends == outcomes.CHANGED | outcomes.ALARMED).mean(1)
+        shares["harmful"] = (flags & (outcomes.CHANGED | outcomes.CORRECTED) != 0).mean(1)
         shares |= {"lost": lost.clip(0, 1).mean(1, float), "gained": (-lost).clip(0, 1).mean(1, float)}
         self._survey.record(strata, {**shares, "any_input": np.ceil(shares["sdc"])})
         self._pairs += flags.size

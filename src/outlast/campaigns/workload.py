@@ -27,6 +27,10 @@ from outlast.tasks.probe import on_few_rows
 from outlast.tasks.task import Task
 
 
+class UnhealthyError(InputError):
+    """A model has no answer even without a fault."""
+
+
 @dataclass(frozen=True)
 class Workload:
     """The user's model and inputs, their `targets` if they have labels, and the task that judges them.
@@ -80,7 +84,7 @@ class Workload:
     def reference(self, healthy: Tensor) -> Any:
         """What is kept of the healthy outputs to compare others with."""
         if not finite_rows(healthy).all():
-            raise InputError("The healthy model gives NaN or infinity, so no fault can be blamed.")
+            raise UnhealthyError("The healthy model gives NaN or infinity, so no fault can be blamed.")
         return self.task.answers(self._unpacked(healthy))
 
     def judge(self, outputs: Tensor, reference: Any, rows: Tensor) -> Judged:

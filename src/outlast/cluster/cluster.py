@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast.alarming import begin_pass
+from outlast.alarming import begin_pass, is_heard, raise_alarm
 from outlast.cluster.judges import Judge, as_judge
-from outlast.errors import InputError, listing
+from outlast.errors import InputError, listing, require_between
 from outlast.heads import heads_of, map_heads
 
 
@@ -22,6 +22,8 @@ class Cluster(nn.Module):
         members: Trained modules with matching outputs. They are used as they are, not copied.
         judge: "mean", "median", "weighted", or a subclass of `Judge`. Like batch norm, a judge adapts only in
             training mode, or under a `Healer`.
+        tolerance: Raise the alarm for a row on which two members' outputs are further apart than
+            this. Pass 0 for copies of one network. By default, members may disagree.
 
     >>> import outlast, torch
     >>> cluster = outlast.Cluster([torch.nn.Linear(4, 3) for _ in range(5)], judge="median")
@@ -30,9 +32,15 @@ class Cluster(nn.Module):
     """
 
     runs = 1  # A simulation may stack independent clusters, each with its own share of a batch's rows.
+    tolerance: float | None = None
 
-    def __init__(self, members: Iterable[nn.Module], judge: str | type[Judge] = "mean") -> None:
+    def __init__(
+        self, members: Iterable[nn.Module], judge: str | type[Judge] = "mean", tolerance: float | None = None
+    ) -> None:
         super().__init__()
+        if tolerance is not None:
+            require_between("tolerance", tolerance, 0)
+            self.tolerance = float(tolerance)
         self.members = nn.ModuleList(as_members(members))
         self.members.training = self.members[0].training  # Or a healer would switch modes at every call.
         self.judge = as_judge(judge)(len(self.members))
@@ -60,7 +68,11 @@ class Cluster(nn.Module):
 
         # A list may have an item for each row, and must stay a list for a batch of one.
         is_lone = len(heads[0]) == 1 and not isinstance(outputs[0], list)
-        return stacked(*next(iter(heads[0].items()))) if is_lone else map_heads(stacked, outputs[0])
+        found = stacked(*next(iter(heads[0].items()))) if is_lone else map_heads(stacked, outputs[0])
+        if self.tolerance is not None and is_heard(self):
+            for head in (each for each in heads_of(found).values() if isinstance(each, Tensor)):
+                raise_alarm(self, "disagreement", _disagree(head.detach(), self.tolerance))
+        return found
 
     def verdict(self, outputs: Any, *, served: bool = False) -> Any:
         """The judge's answer to `member_outputs`. It learns only from outputs that are `served`."""
@@ -82,6 +94,14 @@ class Cluster(nn.Module):
         if served:
             self.judge.observe(outputs)
         return answer
+
+
+def _disagree(outputs: Tensor, tolerance: float) -> Tensor:
+    """For each row, whether the members are far apart anywhere, or one has NaN."""
+    numbers = outputs if outputs.is_floating_point() else outputs.long()
+    low, high = numbers.amin(0), numbers.amax(0)
+    apart = (low != high) & ~(high - low <= tolerance)
+    return apart.flatten(1).any(1) if apart.ndim > 1 else apart
 
 
 def first_member(model: nn.Module) -> nn.Module:

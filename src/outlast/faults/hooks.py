@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 
@@ -18,6 +19,14 @@ class InertInCopies:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InertInCopies, ()
+
+
+def on_output(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
+    """Register a forward hook that puts faults in, ahead of the detectors that are to see them."""
+    handle = module.register_forward_hook(hook)
+    for key in [key for key, each in module._forward_hooks.items() if getattr(each, "looks_last", False)]:
+        module._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
+    return handle
 
 
 class GlobalHook:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from outlast.errors import InputError
 from outlast.faults.collisions import count_due, without_collisions
 from outlast.faults.components import nodes_of
-from outlast.faults.hooks import InertInCopies
+from outlast.faults.hooks import InertInCopies, on_output
 from outlast.faults.passes import Passes
 from outlast.faults.records import Hits, Target
 from outlast.faults.targets import require_inside, require_values, require_width
@@ -44,7 +44,7 @@ class OutputFaults:
         """The faults that are in force act on the model for the length of a `with` block."""
         with (
             self.source.register_forward_hook(InertInCopies(self._after_source)),
-            self.outlet.register_forward_hook(InertInCopies(self._after_outlet)),
+            on_output(self.outlet, InertInCopies(self._after_outlet)),
             self._passes.followed() if self._passes else nullcontext(),
         ):
             yield self

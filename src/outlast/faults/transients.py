@@ -15,6 +15,7 @@ from outlast.batches import Indices
 from outlast.errors import InputError
 from outlast.faults.collisions import without_collisions
 from outlast.faults.components import Group
+from outlast.faults.hooks import on_output
 from outlast.faults.outputs import with_corrupted
 from outlast.faults.records import Hits
 from outlast.faults.targets import require_values
@@ -55,7 +56,7 @@ class Transients:
         with uncompiled(), ExitStack() as hooks:
             for name, strikes in calls.items():
                 hook = partial(_after_call, iter(strikes), rows)
-                hooks.enter_context(self._model.get_submodule(name).register_forward_hook(hook))
+                hooks.enter_context(on_output(self._model.get_submodule(name), hook))
             yield
 
     def _counts(self, rows: int) -> Indices:

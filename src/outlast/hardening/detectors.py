@@ -17,6 +17,7 @@ class Detector(Guard, ABC):
     """A module's hook. What it `expects` is plain JSON, and is assumed not to fail."""
 
     name: ClassVar[str]
+    looks_last = True  # After the hooks that simulate faults in an output.
 
     def __init_subclass__(cls) -> None:
         _DETECTORS[cls.name] = cls
@@ -32,13 +33,16 @@ class Detector(Guard, ABC):
 
     @abstractmethod
     def suspects(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor:
-        """Whether a call went wrong: for each row, or for all."""
+        """Whether a call went wrong: for each row, or for all. If the call raised, `output` is None."""
 
     def attach(self, layer: nn.Module) -> None:
         """Watch a module from now on."""
         if isinstance(layer, fx.GraphModule):
             keep_whole(layer)
-        layer.register_forward_hook(self)
+        # Hooks are numbered afresh in each process, so after unpickling a new one could take its number.
+        key: Any = self.name
+        layer._forward_hooks[key] = self
+        layer._forward_hooks_always_called[key] = True
 
     def __call__(self, layer: nn.Module, *passing: Any) -> None:
         if is_heard(layer):

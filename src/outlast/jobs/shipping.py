@@ -1,6 +1,7 @@
 """Sending models, data and code to another process."""
 
 import io
+from collections import OrderedDict
 from contextlib import nullcontext
 from operator import attrgetter
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import cloudpickle
 import torch
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
+from torch.utils.hooks import RemovableHandle
 
 from outlast.copying import ModelPickler
 from outlast.errors import InputError
@@ -33,7 +35,13 @@ def pack(value: object) -> bytes:
 
     # Unlike a plain pickle, `torch.save` keeps tensors that share memory together.
     pickling = SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
-    torch.save((value, _Check()), file := io.BytesIO(), pickling, cloudpickle.DEFAULT_PROTOCOL)
+    # On arrival a handle moves the count of hooks on, or a new hook could take the place of one in `value`.
+    torch.save(
+        (value, RemovableHandle(OrderedDict()), _Check()),
+        file := io.BytesIO(),
+        pickling,
+        cloudpickle.DEFAULT_PROTOCOL,
+    )
     return file.getvalue()
 
 
