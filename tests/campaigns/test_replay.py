@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import outlast
 from outlast.campaigns.graph import route
+from outlast.campaigns.graph.golden_run import GoldenRun
 from outlast.campaigns.graph.trace import OperatorError
 
 HARMFUL = outlast.BitFlip([22, 24, 25, 30, 31])
@@ -337,3 +340,24 @@ def test_a_model_that_is_already_broken_is_refused():
     model[2].weight.data[0, 0] = torch.nan
     with pytest.raises(outlast.InputError, match="healthy model"):
         outlast.replay(model, torch.randn(20, 6), listed("0.weight", [0], bit=0))
+
+
+def test_healthy_values_are_freed_without_the_garbage_collector(monkeypatch):
+    blocks, build = weakref.WeakSet(), GoldenRun.__init__
+    held = []
+
+    def counted(self, *args):
+        held.append(len(blocks))
+        blocks.add(self)
+        build(self, *args)
+
+    monkeypatch.setattr(GoldenRun, "__init__", counted)
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3))
+    flips = outlast.Wear(outlast.BitFlip([30]), when=outlast.Exactly(50)).sample(model)
+    gc.disable()
+    try:
+        outlast.replay(model, torch.randn(200, 8), flips, memory=1e5, jobs=outlast.Jobs(1))
+    finally:
+        gc.enable()
+    assert len(held) > 3
+    assert max(held) == 0

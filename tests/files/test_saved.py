@@ -17,6 +17,7 @@ from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.saved import load, save
 from outlast.files.scaling import scaled
 from outlast.hardening.description import describe
+from outlast.hardening.memory import unsealed
 from outlast.heads import heads_of
 from outlast.modules import seeded
 
@@ -111,9 +112,10 @@ def test_a_loaded_model_exports(path, name):
     exported = torch.export.export(load(path), (X,), dynamic_shapes=shapes)
     expected = model(IRIS.inputs).detach()
     torch.testing.assert_close(exported.module()(IRIS.inputs), expected)
-    onnx = torch.onnx.export(
-        load(path), (X,), dynamic_shapes=shapes.dynamic_shapes(model, (X,)), verbose=False
-    ).model_proto
+    with unsealed(loaded := load(path)):
+        onnx = torch.onnx.export(
+            loaded, (X,), dynamic_shapes=shapes.dynamic_shapes(model, (X,)), verbose=False
+        ).model_proto
     session = onnxruntime.InferenceSession(onnx.SerializeToString(), providers=["CPUExecutionProvider"])
     (answers,) = session.run(None, {session.get_inputs()[0].name: IRIS.inputs.numpy()})
     np.testing.assert_allclose(answers, expected, atol=1e-5)

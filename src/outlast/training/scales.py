@@ -25,7 +25,8 @@ class Scales(NamedTuple):
 
 def scales_of(layer: nn.Module, networks: int = 1) -> dict[Tensor, Scales]:
     """The scales of a layer's own parameters, which may stack several `networks` along their first axis."""
-    own = [each for each in layer.parameters(recurse=False) if each.is_floating_point() and each.numel()]
+    plain = (each for each in layer.parameters(recurse=False) if type(each) is nn.Parameter)  # Not codes.
+    own = [each for each in plain if each.is_floating_point() and each.numel()]
     sizes = {each: computable(each.detach()).abs() * _RMS_OF_MEAN for each in own}
     found: dict[Tensor, Scales] = {
         each: _factors(sizes[each].reshape(networks, len(each) // networks, -1))

@@ -168,16 +168,7 @@ class Node:
         oneDNN, but both then add in another order. A `literal` run keeps the usual order, for numbers so
         large that it decides what overflows.
         """
-
-        def fill(arg: Any) -> Any:
-            kind = type(arg)
-            if kind is Value:
-                return read(arg)
-            if kind is list:
-                return [fill(item) for item in arg]
-            return arg.per_row * rows if kind is Size else arg
-
-        args = fill(self.args)
+        args = _filled(self.args, read, rows)
         if literal:
             args = [arg.contiguous() if _has_channels_last(arg) else arg for arg in args]
         elif self.op in _CONVOLUTIONS_2D and args[0].ndim == 4:
@@ -188,11 +179,21 @@ class Node:
             if x.numel() * len(weight) >= _LARGE_PRODUCT and _suits_convolution(x, weight, bias):
                 operator, args = _linear_by_convolution, [x, weight, bias]
         try:
-            return operator(*args, **{name: fill(arg) for name, arg in self.kwargs.items()})
+            return operator(*args, **{name: _filled(arg, read, rows) for name, arg in self.kwargs.items()})
         except (RuntimeError, IndexError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
             raise OperatorError(f"{self.op}: {error}") from error
+
+
+def _filled(arg: Any, read: Callable[[Value], Tensor], rows: int) -> Any:
+    # As a closure it would refer to itself, and keep gigabytes of values until the next collection.
+    kind = type(arg)
+    if kind is Value:
+        return read(arg)
+    if kind is list:
+        return [_filled(item, read, rows) for item in arg]
+    return arg.per_row * rows if kind is Size else arg
 
 
 _CONVOLUTIONS_2D = {aten.conv2d.default, aten.conv2d.padding}
