@@ -32,13 +32,13 @@ class AnalogWeights:
         self._shown = self._unfaded = stored.new_empty(0)
         self._learnt = computable(stored.new_zeros(count))
 
-    def absorb(self, view: FlatView) -> None:
-        """Credit what was written since `show` to the clean weights, and undo the fading."""
+    def absorb(self, view: FlatView, *, is_step: bool = True) -> None:
+        """Credit what was written since `show` to the clean weights if it `is_step`, and undo the fading."""
         failed = slice(len(self._shown))
         offsets, learns = self._first.offsets[failed], self._learns[failed]
         found = view.read(offsets)
         gain = self._product([rows_of(each.gain, slice(each.struck)) for each in self._rounds])[failed]
-        is_written = learns & (gain != 0) & (as_words(found) != as_words(self._shown))
+        is_written = is_step & learns & (gain != 0) & (as_words(found) != as_words(self._shown))
         step = computable(found) - computable(self._shown)
         self._learnt[failed] += torch.where(is_written, step.nan_to_num(0, 0, 0), 0)
         stepped = stored_as(self._unfaded + gain * step, found.dtype)

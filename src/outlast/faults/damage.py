@@ -205,7 +205,7 @@ def rewrite(model: nn.Module, words: Mapping[str, Tensor]) -> None:
     tensors = {id(site.tensor) for site in written}
     for faults in (faults for each in tuple(_IN_FORCE) for faults in each._weights):
         if id(faults.tensor) in tensors:
-            faults.settle()
+            faults.settle(is_step=False)
     for site in written:
         if site.write_back:
             site.write_back()

@@ -52,13 +52,13 @@ class WeightFaults:
         self._write_back()
         self._settled = self._fingerprint()
 
-    def settle(self) -> None:
-        """Put the faults back in force after something has written to the tensor."""
+    def settle(self, *, is_step: bool = True) -> None:
+        """Put the faults back in force after a write: a step of learning, or else the clean values again."""
         self._follow_memory()
         if self._analog is None or self.is_overlaid:
             self._hold()
         else:
-            self._analog.absorb(self._view)
+            self._analog.absorb(self._view, is_step=is_step)
             self._analog.show(self._view, self._now)
         self._settled = self._fingerprint()
 

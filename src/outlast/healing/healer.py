@@ -1,7 +1,6 @@
 """Serving a model while it heals."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,13 +17,22 @@ from outlast.cluster.cluster import Cluster
 from outlast.errors import InputError, listing, require_between, require_choice
 from outlast.examples import as_inputs, as_labels
 from outlast.faults.damage import settle
-from outlast.hardening.description import describe
 from outlast.healing import checkpoints, format_1
 from outlast.healing.anchored import Anchored
 from outlast.healing.consensus import Consensus
 from outlast.healing.coverage import Recent
 from outlast.healing.health import Health, health_of
 from outlast.healing.repair import Repair, Work
+from outlast.healing.resuming import (
+    built_in,
+    name_of,
+    protections,
+    require_same_build,
+    restore_weights,
+    saved_task,
+    weights_of,
+)
+from outlast.healing.rewriting import Rewriting
 from outlast.modules import in_mode, learning
 from outlast.tasks.choice import TASKS, Request, TaskLike
 from outlast.tasks.probe import settled_task
@@ -40,9 +48,10 @@ class Healer:
     Args:
         model: A `Cluster`, or any module.
         inputs: Inputs like those that it will serve.
-        task: What the outputs mean. It is needed unless the model declares it, or there are `labels`.
+        task: What the outputs mean. A repair that learns needs it, unless the model declares it or there
+            are `labels`.
         labels: Those of the inputs. Only `health` uses them, for a metric that needs true targets.
-        repair: How to mend the model: by default `Anchored()`.
+        repair: How to mend the model: by default `Anchored()`. `Reload` and `Vote` rewrite its memory.
         feedback: "anchors" or "paper", which are short for `Anchored(anchors)` and `Consensus(rule)`.
         anchors: How many inputs to keep, with the model's outputs for them.
         rule: The steps of the paper's feedback.
@@ -74,7 +83,9 @@ class Healer:
         labels = None if labels is None else as_labels(labels, inputs, model)
         self._axes, self._labels = _axes(inputs), None
         with self._serving():
-            settled = settled_task(Request.of(task), self.cluster, inputs, labels, needs_labels=True)
+            settled = None
+            if self.repair.needs_task or task is not None:
+                settled = settled_task(Request.of(task), self.cluster, inputs, labels, needs_labels=True)
             self.repair.attach(self.cluster, settled)
             self.repair.start(inputs, seed)
         if labels is not None and isinstance(self.repair, Anchored):
@@ -111,8 +122,8 @@ class Healer:
             return health_of(self.repair, self._labels, self._recent, drop)
 
     @property
-    def task(self) -> Task:
-        """What the outputs are taken to mean."""
+    def task(self) -> Task | None:
+        """What the outputs are taken to mean; None if it was not told, and its repair needs no task."""
         return self.repair.task
 
     @property
@@ -128,17 +139,20 @@ class Healer:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model's weights and all of the healer's state to one file."""
         names = {kind: name for name, kind in TASKS.items()}
+        by_site = isinstance(self.repair, Rewriting)  # Which reaches the inside of a quantised tensor.
         with self._lock:
             state = {
-                "weights": self.cluster.state_dict(),
-                "protections": _protections(self.cluster),
+                "weights": weights_of(self.cluster, by_site),
+                "by_site": by_site,
+                "protections": protections(self.cluster),
                 "judge": type(self.cluster.judge).__name__,
                 "learning": [name for name, each in self.cluster.named_parameters() if each.requires_grad],
-                "task": {
+                "task": self.task
+                and {
                     "name": None if self.task.has_metric else names.get(type(self.task)),
                     "settings": self.task.settings(),
                 },
-                "repair": _name_of(self.repair),
+                "repair": name_of(self.repair),
                 "state": self.repair.state,
                 "work": vars(self.work),
                 "axes": self._axes,
@@ -169,27 +183,18 @@ class Healer:
         healer = cls.__new__(cls)
         cluster = model if isinstance(model, Cluster) else Cluster([model])
         saved = checkpoints.read(Path(path), _device(cluster))
-        _require_same_build(cluster, saved, path)
+        require_same_build(cluster, saved, path)
         if "habits" in saved:
             saved = format_1.migrated(saved, [cluster.get_parameter(name) for name in saved["learning"]])
-        healer._adopt(
-            cluster, repair or (Anchored() if saved["repair"] == "Anchored" and not rule else Consensus(rule))
-        )
-        if (found := _name_of(healer.repair)) != saved["repair"]:
+        healer._adopt(cluster, repair or built_in(saved, rule))
+        if (found := name_of(healer.repair)) != saved["repair"]:
             raise InputError(f"{path} was saved with the repair {saved['repair']}, not {found}.")
-        if not isinstance(given := Request.of(task).task, Task):
-            if saved["task"]["name"] is None:
-                raise InputError(
-                    f"{path} was saved with a task or a metric of your own. Pass that task again."
-                )
-            given = TASKS[saved["task"]["name"]]()
-        if not isinstance(given, TASKS.get(saved["task"]["name"], Task)):
-            raise InputError(f"{path} was saved with the task {saved['task']['name']}, not {given}.")
-        cluster.load_state_dict(saved["weights"])
+        settled = saved["task"] and saved_task(saved["task"], task, path)
+        restore_weights(cluster, saved)
         for name, parameter in cluster.named_parameters():
             parameter.requires_grad_(name in saved["learning"])
         healer._axes, healer._labels = saved["axes"], saved["labels"]
-        healer.repair.attach(cluster, given.replaced(**saved["task"]["settings"]))
+        healer.repair.attach(cluster, settled)
         healer.repair.state, healer.repair.work = saved["state"], Work(**saved["work"])
         healer.repair.resume()
         return healer
@@ -225,7 +230,7 @@ class Healer:
                 raise InputError(f"There are {rows} rows of inputs but {len(tensor)} labels.")
             return tensor if tensor.is_floating_point() else tensor.long()
 
-        if not self.task.reads_labels:  # They are the metric's, and nothing can be learnt from them.
+        if not (self.task and self.task.reads_labels):  # Nothing can be learnt from them.
             return None
         return batches.each(checked, labels) if isinstance(labels, dict | tuple) else checked(labels)
 
@@ -255,28 +260,6 @@ def as_repair(
     if anchors is not None:
         return Anchored(anchors)
     return None if feedback is None else Anchored()
-
-
-def _require_same_build(cluster: Cluster, saved: dict[str, Any], path: object) -> None:
-    if saved.get("protections", found := _protections(cluster)) != found:
-        raise InputError(
-            f"The model lacks the codes or guards of the one in {path}, or has others. "
-            "Keep the hardened model with outlast.save, and pass what outlast.load gives."
-        )
-    own, weights = cluster.state_dict(), saved["weights"]
-    for name in sorted(own.keys() | weights.keys()):
-        if name not in own or name not in weights or own[name].shape != weights[name].shape:
-            raise InputError(f"The model is not built like the one in {path}: they differ at {name}.")
-    if saved["judge"] != (judge := type(cluster.judge).__name__):
-        raise InputError(f"{path} was saved with the judge {saved['judge']}, not {judge}.")
-
-
-def _name_of(repair: Repair) -> str:
-    return repr(repair) if isinstance(repair, Consensus) else type(repair).__name__
-
-
-def _protections(cluster: Cluster) -> str:
-    return json.dumps(describe(cluster), sort_keys=True)
 
 
 def _device(cluster: Cluster) -> torch.device:

@@ -57,6 +57,7 @@ class Repair(ABC):
     work: Work
 
     keeps_runs_apart: ClassVar[bool] = False  # Whether it can serve a cluster of several `runs`.
+    needs_task: ClassVar[bool] = True  # If not, it may have no `task`.
 
     def start(self, inputs: Batch, seed: int) -> None:  # noqa: B027
         """Take note of the cluster while it is healthy. `inputs` are like those that it will serve."""
@@ -86,9 +87,10 @@ class Repair(ABC):
         self.step(inputs, labels)
         return answer
 
-    def attach(self, cluster: Cluster, task: Task) -> None:
+    def attach(self, cluster: Cluster, task: Task | None) -> None:
         """Become this cluster's, with nothing kept yet."""
-        self.cluster, self.task, self.state, self.work = cluster, task, {}, Work()
+        self.cluster, self.state, self.work = cluster, {}, Work()
+        vars(self)["task"] = task
 
     @property
     def storage_bytes(self) -> int:

@@ -2,16 +2,20 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from outlast.alarming import alarms
 from outlast.batches import Batch
 from outlast.errors import InputError
 from outlast.faults.damage import rewrite
 from outlast.faults.sites import require_reach, sites_of, stored
 from outlast.faults.words import as_words
+from outlast.hardening.detectors import detectors_of
 from outlast.healing.repair import Repair
 
 type Words = dict[str, Tensor]
@@ -19,6 +23,8 @@ type Words = dict[str, Tensor]
 
 class Rewriting(Repair):
     """A repair that `mend`s all memory after `every` so many inputs. Flips go, and stuck bits stay."""
+
+    needs_task = False
 
     def __init__(self, every: float | None = None) -> None:
         if every is not None and not every > 0:
@@ -29,12 +35,20 @@ class Rewriting(Repair):
     def mend(self) -> None:
         """Rewrite the members' memory now."""
 
+    @property
+    def listens(self) -> bool:
+        """Whether an alarm can set it off too."""
+        return False
+
     def start(self, inputs: Batch, seed: int) -> None:
-        if self.every is None:
+        if self.every is None and not self.listens:
             raise InputError(
                 f"{self!r} would never act. Say after how many inputs it should: {type(self).__name__}(1000)."
             )
-        self.state["rounds"] = 0
+        self.state.update(every=self.every, rounds=0)
+
+    def resume(self) -> None:
+        self.every = self.state["every"] = self.every or self.state["every"]
 
     def step(self, inputs: Batch, labels: Any) -> None:
         if (rounds := int(self.work.served // (self.every or math.inf))) != self.state["rounds"]:
@@ -54,14 +68,40 @@ class Rewriting(Repair):
 class Reload(Rewriting):
     """Rewrites all that the members store, check bits included, from a clean copy that never fails.
 
+    If the model has a detector, it also reloads at once after a batch that raised an alarm.
+
     Args:
-        every: The inputs between two reloads. In a `Strategy`, None leaves that to the study.
+        every: The inputs between two reloads. None is for alarms alone, or leaves it to a study.
 
     >>> import outlast, torch
     >>> model, x = torch.nn.Linear(4, 3), torch.randn(10, 4)
-    >>> outlast.Healer(model, x, task="regression", repair=outlast.Reload(1000)).storage_bytes
+    >>> outlast.Healer(model, x, repair=outlast.Reload(1000)).storage_bytes
     60
     """
+
+    @property
+    def listens(self) -> bool:
+        return bool(detectors_of(self.cluster))
+
+    @property
+    def alarms(self) -> int:
+        """How many batches have raised an alarm."""
+        return int(self.state.get("alarms", 0))
+
+    def serve(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
+        if not self.listens:
+            return super().serve(inputs, labels, is_heard=is_heard)
+        with self.on_alarm():
+            return super().serve(inputs, labels)
+
+    @contextmanager
+    def on_alarm(self) -> Iterator[None]:
+        """A block for one pass, after which it reloads if a detector fired."""
+        with alarms(self.cluster) as heard:
+            yield
+        if heard.any:
+            self.state["alarms"] = self.alarms + 1
+            self.mend()
 
     def start(self, inputs: Batch, seed: int) -> None:
         super().start(inputs, seed)
@@ -99,7 +139,8 @@ class Vote(Rewriting):
             if not all(torch.equal(copies[0], each) for each in copies[1:]):
                 most, half = _majority(copies)
                 for own, words in zip(voted, copies, strict=True):
-                    own[name] = most | words & half
+                    if not torch.equal(new := most | words & half, words):
+                        own[name] = new
         for member, own in zip(self.cluster.members, voted, strict=True):
             rewrite(member, own)
 
