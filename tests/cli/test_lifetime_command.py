@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -48,6 +49,10 @@ def test_json_stands_alone_and_the_files_are_written(run, tmp_path):
         ("iris --hidden wide", "--hidden takes whole numbers"),
         ("iris --members 0", "members must be"),
         ("iris --members 1 --match conv --workers 1", "could match"),
+        ("iris --upsets 4e-7", "Give --upsets and --hours"),
+        ("iris --upsets 4e-7 --hours 9 --fault stuck", "no other fault"),
+        ("iris --upsets leo --hours 9", "leo-alsat1-sram"),
+        ("iris --every 24", "in hours"),
         ("missing.csv", "missing.csv"),
     ],
 )
@@ -84,3 +89,20 @@ def test_a_cluster_of_the_users_model_is_exported(run, tmp_path):
     code, _, err = run(*words, "tmr", "--model", "net.py:WithState")
     assert code == 0
     assert "range(3)], judge='median')" in " ".join(err.split())
+
+
+def test_a_mission_under_upsets_and_what_its_report_is_about(run, tmp_path):
+    (tmp_path / "net.py").write_text(NETWORK)
+    words = "iris --model net.py:Net --upsets leo-alsat1-sram --interleave 4 --hours 43800 --every 24"
+    words += " --strategies reload --runs 2 --workers 1 --out here --json"
+    code, out, _ = run(*words.split())
+    record = json.loads(out)
+    assert code == 0
+    assert (record["settings"]["upsets"]["interleave"], record["settings"]["every"]) == (4, 24)
+    assert record["subject"] == {
+        "model": "net.py:Net: Net, which stores 60 bytes of numbers: 15 in float32",
+        "data": "iris: 150 rows of 4 numbers",
+    }
+    page = (tmp_path / "here" / "report.html").read_text("utf-8")
+    assert record["subject"]["data"] in page
+    assert re.search(r"<dt>Date</dt><dd>\d{4}-\d\d-\d\d", page)

@@ -13,9 +13,11 @@ from outlast.campaigns.protections import corrects, has_detectors
 from outlast.campaigns.sampler import Sampler
 from outlast.campaigns.workload import Workload, campaign_arguments, transient_outputs
 from outlast.errors import InputError, require_count
+from outlast.evaluation.subject import data_in_words, model_in_words
 from outlast.faults.components import left_out
 from outlast.faults.kinds import Fault
 from outlast.faults.wear import Wear
+from outlast.faults.wording import fault_in_words
 from outlast.jobs.jobs import Jobs
 from outlast.stats.strata import Goal
 from outlast.tasks.choice import Prediction, Request, TaskLike
@@ -99,7 +101,10 @@ def assess(
         sampler = Sampler(campaign, population, workload, seed)
         findings = sampler.count() if exhaustive else sampler.sample(goal, any_input)
     settings = {
+        "model": model_in_words(model),
+        "data": data_in_words(workload.inputs),
         "fault": repr(wear.fault),
+        "fault_in_words": fault_in_words(wear.fault),
         "on": wear.on,
         "corrects": corrects(model),
         "detects": has_detectors(model),

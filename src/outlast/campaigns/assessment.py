@@ -136,7 +136,7 @@ class Assessment(Result):
     def assumptions(self) -> list[str]:
         settings, population = self.settings, self._findings.population
         sentences = [
-            f"One fault strikes at a time: {settings['fault']}, equally likely in each of "
+            f"One fault strikes at a time: {settings['fault_in_words']}, equally likely in each of "
             f"{population.count:,} places among the {' and '.join(settings['on'])} of "
             f"{len(population.groups)} layers.",
             f"The rates describe these {settings['inputs']:,} inputs, each equally likely.",

@@ -85,8 +85,8 @@ class Sweep(Result):
         settings = self.settings
         is_transient = "activations" in settings["on"]
         return [
-            f"Each of {settings['runs']} runs is one device. Its faults are {settings['fault']}, "
-            f"spread evenly over {settings['components']:,} components among the "
+            f"Each of {settings['runs']} runs is one device. Each fault is {settings['fault_in_words']}. "
+            f"They are spread evenly over {settings['components']:,} components among the "
             f"{' and '.join(settings['on'])}, none twice{', and anew for each input' * is_transient}.",
             f"The task is {settings['task']}, and the score is {settings['score']} on these "
             f"{settings['inputs']:,} inputs, in evaluation mode. A non-finite output is always wrong.",

@@ -22,6 +22,7 @@ from outlast.errors import listing, require_between, require_count
 from outlast.evaluation.loop import Damaged, follow
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.scorer import Scorer
+from outlast.evaluation.subject import data_in_words, model_in_words
 from outlast.faults.components import Group
 from outlast.faults.damage import Damage
 from outlast.faults.kinds import Fault
@@ -30,6 +31,7 @@ from outlast.faults.targets import locate
 from outlast.faults.timing import Exactly
 from outlast.faults.transients import Transients
 from outlast.faults.wear import Wear
+from outlast.faults.wording import fault_in_words
 from outlast.jobs.jobs import Arrays, Jobs
 from outlast.memory_limits import require_memory
 from outlast.modules import evaluating, seeded
@@ -127,7 +129,10 @@ def sweep(
         tasks = [_DeviceRun(seed, number, grid) for number in range(runs)]
         results = pool.map(_Simulator.run, tasks, "Sweeping")
     settings = {
+        "model": model_in_words(model),
+        "data": data_in_words(inputs),
         "fault": repr(wear.fault),
+        "fault_in_words": fault_in_words(wear.fault),
         **{name: getattr(wear, name) for name in ("on", "match", "exclude")},
         "left_out": left_out,
         "rate": _rate_name(wear),

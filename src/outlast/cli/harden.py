@@ -36,6 +36,7 @@ def harden(
         raise InputError("--chip lists every failure, so it cannot go with the other failure options.")
 
     import outlast
+    from outlast.faults.wording import wear_in_words
     from outlast.files.saved import FILE_NAME
     from outlast.hardening.methods import as_methods
     from outlast.life.members import Untrained
@@ -44,6 +45,7 @@ def harden(
     faults = wear if chip is None else outlast.Schedule.load(chip)
     dataset, module = source.load(request := source.request())
     run, test = Run(running, dataset, module, writes=[FILE_NAME, CHIP_FILE]), None
+    run.subject["failures"] = wear_in_words(wear) if chip is None else f"those of one chip, in {chip}"
     if module is None:
         dataset, held = dataset.split(seed=running.seed)
         (module,), test = Untrained(1).trained(dataset, running.seed, run.jobs), held.pair

@@ -7,6 +7,7 @@ import typer
 from outlast.cli.options import Failures, Running, Source, command, split_list
 from outlast.cli.run import Run
 from outlast.cli.terminal import tell
+from outlast.cli.upsets import Radiation
 from outlast.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from outlast.life.result import Lifetime
 
 _STRATEGIES = (
-    "With commas between: single, tmr, vote, paper, heal, teacher; heal-3 for three members; "
-    "harden+heal or secded+scrub+tmr to harden first; all to compare every suitable design."
+    "With commas between: single, tmr, vote, paper, heal, teacher, reload, scrub+tmr; heal-3 for three "
+    "members; harden+heal or checksum+reload to harden first; all to compare every suitable design."
 )
 
 
@@ -24,6 +25,7 @@ _STRATEGIES = (
 def lifetime(
     source: Source,
     failures: Failures,
+    radiation: Radiation,
     running: Running,
     hidden: Annotated[
         str | None, typer.Option(metavar="SIZES", help="Hidden layers of the members to train: 64, or 64,32.")
@@ -42,13 +44,16 @@ def lifetime(
         raise InputError(f"--hidden takes whole numbers with commas between, such as 64,32; got {hidden!r}.")
     if hidden is not None and source.model is not None:
         raise InputError("--hidden shapes the members that Outlast trains, so it cannot go with --model.")
-    wear = failures.wear()
+    if radiation.upsets and failures != Failures(
+        burst=radiation.burst, interleave=radiation.interleave, hours=radiation.hours
+    ):
+        raise InputError("--upsets flips bits in all memory, so it takes no other fault, rate or part.")
+    wear = radiation.described() if radiation.upsets else failures.wear()
 
     import outlast
     from outlast.copying import copied
     from outlast.files.saved import FILE_NAME
     from outlast.life.members import Untrained
-    from outlast.life.strategies import DEFAULT
 
     untrained = Untrained(5 if members is None else members, tuple(map(int, sizes)))
     dataset, module = source.load(request := source.request())
@@ -60,13 +65,17 @@ def lifetime(
         dataset,
         wear,
         task=request,
-        strategies=DEFAULT if strategies is None else split_list(strategies),
+        strategies=None if strategies is None else split_list(strategies),
+        hours=radiation.hours if radiation.upsets else None,
+        every=radiation.every,
         horizon=horizon,
         runs=runs,
         seed=running.seed,
         drop=drop,
         jobs=run.jobs,
     )
+    if module is None:
+        run.subject["model"] = f"{untrained.count} trained here, each a {life.settings.model}"
     run.present(life, _export(life, module))
 
 

@@ -140,6 +140,7 @@ Interleave = Annotated[int | None, option(FAILURES, "WORDS", "For bursts: how ma
 Block = Annotated[
     str | None, option(FAILURES, "SHAPE", "Numbers in each event: row, column, or rows by columns as 16x16.")
 ]
+Hours = Annotated[float | None, option(FAILURES, "NUMBER", "The length of the mission.")]
 Exclude = Annotated[list[str] | None, option(FAILURES, "PATTERN", "Spare tensors so named. May be repeated.")]
 
 
@@ -163,13 +164,11 @@ class Failures:
     fit: Annotated[
         float | None, option(FAILURES, "NUMBER", "Failures per component in 10⁹ hours. Needs --hours.")
     ] = None
-    hours: Annotated[float | None, option(FAILURES, "NUMBER", "The length of the mission.")] = None
+    hours: Hours = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in (self.fraction, self.rate, self.fit)) > 1:
             raise InputError("Give only one of --fraction, --rate and --fit.")
-        if (self.fit is None) != (self.hours is None):
-            raise InputError("--fit and --hours go together: a failure rate, and the length of the mission.")
 
     def wear(self) -> Wear:
         """The same as a Wear. With no rate among the options, its `when` is None."""
@@ -177,6 +176,8 @@ class Failures:
         from outlast.faults.timing import FIT, Exactly, Poisson, Timing
         from outlast.faults.wear import Wear
 
+        if (self.fit is None) != (self.hours is None):
+            raise InputError("--fit and --hours go together: a failure rate, and the length of the mission.")
         when: Timing | None = None
         if self.fraction is not None:
             when = Exactly(fraction=self.fraction)
@@ -213,7 +214,10 @@ class Running:
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
-    """A function as Typer should see it: a parameter that is a dataclass becomes its fields."""
+    """A function as Typer should see it: a parameter that is a dataclass becomes its fields.
+
+    Groups that have a field of the same name share that option.
+    """
     groups: dict[str, Any] = {}
     parameters: list[Parameter] = []
     for name, parameter in signature(function).parameters.items():
@@ -226,12 +230,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @wraps(function, assigned=("__name__", "__doc__"))
     def call(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+            values[name] = group(**{field.name: values[field.name] for field in fields(group)})
         _import_libraries()
-        function(**values)
+        function(**{name: values[name] for name in signature(function).parameters})
 
-    flat = Signature([parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters])
-    call.__signature__ = flat  # type: ignore[attr-defined]
+    flat = {parameter.name: parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters}
+    call.__signature__ = Signature(list(flat.values()))  # type: ignore[attr-defined]
     return call
 
 

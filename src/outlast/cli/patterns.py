@@ -17,7 +17,7 @@ def shaped(fault: Fault | str, burst: str | None, interleave: int | None, block:
     if block is not None:
         fault = Block(fault, _shape(block))
     if burst is not None:
-        fault = Burst(_sizes(burst), fault=fault.fault if isinstance(fault, Burst) else fault)
+        fault = Burst(burst_sizes(burst), fault=fault.fault if isinstance(fault, Burst) else fault)
     if interleave is None:
         return fault
     if not isinstance(fault, Burst):
@@ -33,7 +33,8 @@ def _shape(text: str) -> tuple[int | None, int | None]:
     raise InputError(f"--block takes row, column, or rows by columns such as 16x16; got {text!r}.")
 
 
-def _sizes(text: str) -> dict[int, float]:
+def burst_sizes(text: str) -> dict[int, float]:
+    """Each size in --burst, with its share."""
     try:
         items = (item.partition(":") for item in text.split(","))
         return {int(size): float(share or 1) for size, _, share in items}

@@ -28,6 +28,7 @@ class Run:
     """The `folder` that a command writes to, and the `jobs` that do its work.
 
     `writes` names the command's own files there, so that it cannot overwrite a user's file of that name.
+    `subject` heads the report, and a command may add to it.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class Run:
         context, self._running, self._dataset = running.context, running, dataset
         line = _command_line(context)
         key = digest(line, _named_files(context), dataset, model, version("outlast"))
-        self._origin = Origin(line, key, () if dataset is None else dataset.notes)
+        self.subject = _subject(context, dataset, model)
+        self._origin = Origin(line, key, () if dataset is None else dataset.notes, self.subject)
         self.folder = running.out or Path("outlast-results", f"{context.info_name}-{key[:10]}")
         require_free(self.folder, key, [*writes, "report.html", "summary.csv"])
         context.with_resource(_reserved(self.folder))
@@ -85,6 +87,19 @@ def _reserved(folder: Path) -> Iterator[None]:
         raise InputError(f"Another command is writing to {folder}. Choose another folder, or wait.") from None
     with lock:
         yield
+
+
+def _subject(context: typer.Context, dataset: Dataset | None, model: nn.Module | None) -> dict[str, str]:
+    """The model and the data, by the names that they were given under."""
+    from outlast.evaluation.subject import data_in_words, model_in_words
+
+    if dataset is None:
+        return {}
+    named = " with ".join(str(name) for key in ("model", "weights") if (name := context.params.get(key)))
+    return {
+        "model": "dense, and trained here" if model is None else f"{named}: {model_in_words(model)}",
+        "data": f"{context.params.get('data')}: {data_in_words(dataset.inputs)}",
+    }
 
 
 def _named_files(context: typer.Context) -> list[bytes]:

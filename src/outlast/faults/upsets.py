@@ -1,10 +1,10 @@
 """A radiation environment, as one memory sees it."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from outlast.errors import require_between
+from outlast.errors import require_between, require_choice
 from outlast.faults.patterns import Burst
 from outlast.faults.timing import FIT
 from outlast.faults.wear import Wear
@@ -39,6 +39,16 @@ class Upsets:
         require_between("per_bit_day", self.per_bit_day, 0)
         require_between("per_inference", self.per_inference, 0)
         vars(self)["sizes"] = dict(self.fault.sizes)
+
+    @staticmethod
+    def named(name: str) -> Upsets:
+        """What one part met in one orbit, as published. Another part may differ by orders of magnitude.
+
+        Args:
+            name: "leo-alsat1-sram", "leo-alsat1-sram-2008" or "lunar-clementine-recorder".
+        """
+        require_choice("preset", name, PRESETS)
+        return replace(PRESETS[name])
 
     @classmethod
     def from_fit(cls, per_megabit: float, **others: Any) -> Upsets:
@@ -88,3 +98,25 @@ class Upsets:
         if self.per_inference:
             clauses.append(f"{self.per_inference:.3g} bit flips in the activations of each inference")
         return "; ".join(clauses)
+
+
+PRESETS = {
+    "leo-alsat1-sram": Upsets(
+        4.04e-7,
+        {1: 0.986, 2: 0.0122, 3: 0.0018},
+        source='The abstract of "A Review of in-orbit Observations of Radiation-Induced Effects in '
+        'Commercial Memories onboard Alsat-1", on eight years in low orbit. Its double-byte errors are taken '
+        "for 2 adjacent bits, and its multiple-bit and severe errors for 3.",
+    ),
+    "leo-alsat1-sram-2008": Upsets(
+        1e-6,
+        {1: 0.8, 2: 0.2},
+        source="The abstract of Bentoutou and Djaifri, 2008, doi:10.1109/NSSMIC.2008.4774882, on Alsat-1 in "
+        "low orbit. Its double-bit and multiple-bit errors are all taken for 2 adjacent bits.",
+    ),
+    "lunar-clementine-recorder": Upsets(
+        71 / 2.1e9,
+        source='The abstract of "Single Event Upset Effects on the Clementine Solid State Data Recorder": '
+        "about 71 flips a day in 2.1 Gbit. It gives no sizes, so each is taken for a single bit.",
+    ),
+}

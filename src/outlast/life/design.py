@@ -13,9 +13,12 @@ from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.faults.wear import Wear
 from outlast.hardening.description import storage_bytes
+from outlast.hardening.detectors import detectors_of
 from outlast.hardening.memory import stores_of
-from outlast.hardening.methods import name_of
+from outlast.hardening.methods import Recipe, name_of
+from outlast.hardening.scrubbing import Scrub
 from outlast.healing.repair import Repair
+from outlast.healing.rewriting import Reload
 from outlast.jobs.jobs import Jobs
 from outlast.life.hardening import hardened_members
 from outlast.life.service import Service
@@ -57,6 +60,11 @@ class Design:
         """How many inputs may pass between scrubs, if any are planned."""
         return min(filter(None, (store.scrub_every for store in stores_of(self.members[0]))), default=None)
 
+    @property
+    def listens(self) -> bool:
+        """Whether an alarm makes it reload."""
+        return isinstance(self.strategy.repair, Reload) and bool(detectors_of(self.members[0]))
+
     def working_bytes(self, horizon: int) -> float:
         """About the memory that simulating one run takes."""
         failures = sum(
@@ -77,13 +85,17 @@ class Design:
                 repair.start(service.stream, service.seed)
         return repair
 
-    def storage_bytes(self, service: Service) -> int:
-        """Weights, buffers, and what the repair keeps."""
-        held = sum(map(storage_bytes, self.members))
+    @property
+    def member_bytes(self) -> int:
+        """Weights, check bits and buffers."""
+        return sum(map(storage_bytes, self.members))
+
+    def safe_bytes(self, service: Service) -> int:
+        """What the repair keeps."""
         if (repair := self.repair(self.cluster(), service)) is None:
-            return held
+            return 0
         repair.serve(batches.take(service.stream, slice(1)), None)  # Adam makes its state in the first step.
-        return held + repair.storage_bytes
+        return repair.storage_bytes
 
 
 def networks_for(strategy: Strategy, given: int) -> list[int]:
@@ -105,11 +117,16 @@ def designs_for(
     designs = []
     for strategy, places in zip(strategies, chosen, strict=True):
         members = [prepared[strategy.hardening, place].network for place in places]
-        recipes = dict.fromkeys(name_of(prepared[strategy.hardening, place].recipe) for place in places)
+        recipes = dict.fromkeys(_label(prepared[strategy.hardening, place].recipe) for place in places)
         wears = [wear.at_rate_of(networks[0], member) for member in members]
         size = sum(_parameters(networks[place]) for place in places) / _parameters(networks[0])
         designs.append(Design(strategy, members, wears, size, " or ".join(recipes)))
     return designs
+
+
+def _label(recipe: Recipe) -> str:
+    """A scrub's interval is told apart from this, in the study's own unit."""
+    return name_of(tuple(Scrub() if type(method) is Scrub else method for method in recipe))
 
 
 def _parameters(network: nn.Module) -> int:

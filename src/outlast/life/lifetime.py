@@ -11,6 +11,8 @@ from outlast.copying import copied
 from outlast.errors import InputError, require_between, require_count
 from outlast.evaluation.model_copy import checked_task
 from outlast.evaluation.scorer import Scorer
+from outlast.evaluation.subject import data_in_words, model_in_words
+from outlast.faults.upsets import Upsets
 from outlast.faults.wear import Wear
 from outlast.files.dataset import Dataset
 from outlast.hardening.description import storage_bytes
@@ -18,12 +20,13 @@ from outlast.jobs.jobs import Jobs
 from outlast.life.datasets import stream_and_test
 from outlast.life.design import designs_for
 from outlast.life.horizon import completed
+from outlast.life.intervals import DEFAULT_REPAIRS, as_wear, needs_interval, require_intervals, timed
 from outlast.life.lives import Conditions
 from outlast.life.members import Untrained
 from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import checkpoints, simulate
-from outlast.life.strategies import DEFAULT, Strategy, as_strategies
+from outlast.life.strategies import DEFAULT, UNDER_UPSETS, Strategy, as_strategies
 from outlast.memory_limits import require_memory
 from outlast.modules import evaluating, learning, set_mode
 from outlast.tasks.choice import TASKS, Request, TaskLike
@@ -38,10 +41,12 @@ _LONGEST, _LONGEST_SERVED = 10**15, 10**9  # Horizons. Only a repair makes each 
 def lifetime(
     members: nn.Module | Sequence[nn.Module] | int | Untrained = 5,
     data: Any = "digits",
-    wear: Wear | str = "dead",
+    wear: Wear | Upsets | str = "dead",
     *,
     task: TaskLike = None,
-    strategies: Sequence[str | Strategy] = DEFAULT,
+    strategies: Sequence[str | Strategy] | None = None,
+    hours: float | None = None,
+    every: float | None = None,
     horizon: int | None = None,
     runs: int = 16,
     seed: int = 0,
@@ -55,9 +60,11 @@ def lifetime(
         members: A trained module, a list of them, or the number of dense networks to train.
         data: A pair `(x, y)`, a DataLoader, a file or an embedded set. It is split into a stream to serve and
             rows to score.
-        wear: What fails. With no rate, one is chosen that tells the strategies apart.
+        wear: What fails, or `Upsets`. With no rate, one is chosen that tells the strategies apart.
         task: What the outputs mean, and the metric. By default what the model declares, or a plain case.
-        strategies: The designs to compare, or their names.
+        strategies: The designs to compare, or their names. By default the usual ones for wear, or for upsets.
+        hours: The length of a mission under `Upsets`.
+        every: The hours between two reloads, scrubs or votes, for strategies that name no interval.
         horizon: The inputs to serve. By default enough to tell the strategies apart.
         runs: Lives to simulate for each strategy.
         seed: Fixes the split, the training and the failures.
@@ -70,8 +77,10 @@ def lifetime(
     >>> life.summary().index.tolist()
     ['single', 'vote']
     """
-    asked = Wear(wear) if isinstance(wear, str) else wear
-    _check(asked, horizon, runs, seed, drop)
+    asked, upsets = as_wear(wear, hours, every), wear if isinstance(wear, Upsets) else None
+    if strategies is None:
+        strategies = UNDER_UPSETS if upsets else DEFAULT
+    _check(horizon, runs, seed, drop)
     members, jobs = Untrained(members) if isinstance(members, int) else members, jobs or Jobs()
     trained_here = isinstance(members, Untrained)
     given = [] if isinstance(members, Untrained) else as_members(members)
@@ -79,6 +88,8 @@ def lifetime(
     chosen = as_strategies(
         strategies, asked, members.count if isinstance(members, Untrained) else len(given), types
     )
+    if upsets and every is None:
+        require_intervals(chosen)
     require_memory(f"the results of {runs:,} runs", runs * len(chosen) * _BYTES_PER_RUN)
     if any(strategy.repair for strategy in chosen):
         require_count("With a repair, horizon", horizon or 1, high=_LONGEST_SERVED)
@@ -96,7 +107,12 @@ def lifetime(
     failures = wear.expected(networks[0], horizon)
     share = failures / wear.components(networks[0])
     settings = Conditions(
+        model=model_in_words(networks[0]),
+        data=f"{data_in_words(test.inputs)} to score, and {len(served):,} to serve",
         wear=wear,
+        upsets=upsets,
+        every=every,
+        interval_was_chosen=every is None and any(map(needs_interval, chosen)),
         left_out=wear.left_out(networks[0]),
         rate_was_chosen=asked.when is None,
         horizon=horizon,
@@ -115,15 +131,14 @@ def lifetime(
         trained_here=trained_here,
     )
     service = Service(served.inputs, served.targets, scorer, horizon, seed, drop)
-    designs = designs_for(chosen, networks, wear, service, jobs)
+    interval = every / settings.in_units(1) if every else horizon / DEFAULT_REPAIRS
+    designs = designs_for([timed(each, interval) for each in chosen], networks, wear, service, jobs)
     times = checkpoints(horizon, failures)
     lives = simulate(designs, service, times, share, runs, jobs)
     return Lifetime(settings, times, lives, designs)
 
 
-def _check(wear: object, horizon: int | None, runs: int, seed: int, drop: float) -> None:
-    if not isinstance(wear, Wear):
-        raise InputError(f"Every run needs failures of its own, so pass a Wear; got {type(wear).__name__}.")
+def _check(horizon: int | None, runs: int, seed: int, drop: float) -> None:
     if horizon is not None:
         require_count("horizon", horizon, high=_LONGEST)
     require_count("runs", runs)

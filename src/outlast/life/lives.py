@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.faults.timing import FIT
+from outlast.faults.upsets import Upsets
 from outlast.faults.wear import Wear
+from outlast.healing.rewriting import Rewriting
 from outlast.life.strategies import Strategy
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import bounded_mean, difference
@@ -25,7 +27,12 @@ from outlast.stats.survival import (
 class Conditions:
     """What was simulated. `reference` is the `score` of the first of the `networks` when healthy."""
 
+    model: str
+    data: str
     wear: Wear
+    upsets: Upsets | None  # What the wear was made from, if it was.
+    every: float | None  # Hours between repairs, as given.
+    interval_was_chosen: bool
     left_out: str  # A sentence on the memory that it spares.
     rate_was_chosen: bool
     horizon: int
@@ -57,10 +64,18 @@ class Conditions:
         """A time in inputs served, in `unit`."""
         return time * self.hours / self.horizon if self.hours else time
 
+    def estimate_in_units(self, time: Estimate) -> Estimate:
+        """The same, with its interval."""
+        return Estimate(*map(self.in_units, astuple(time)))
+
     def duration(self, time: float) -> str:
         """`in_units`, as text."""
         value = self.in_units(time)
         return f"{value:,.0f}" if value >= 100 or not self.hours else f"{value:.3g}"
+
+    def interval(self, inputs: float) -> str:
+        """How often something is done."""
+        return f"every {self.duration(inputs)} {self.unit}"
 
     def durations(self, time: Estimate) -> str:
         """A time with its interval, as text."""
@@ -83,7 +98,9 @@ class Lives:
     members: int
     hardened_by: str
     scrub_every: float | None
+    listens: bool  # Whether an alarm makes it reload.
     storage_bytes: int
+    safe_bytes: int  # The part of that which is taken never to fail.
     compute: float
     shares: NDArray[np.float64]
     times: NDArray[np.float64]
@@ -99,6 +116,12 @@ class Lives:
     def name(self) -> str:
         """The strategy's name."""
         return self.strategy.name
+
+    @property
+    def rewrite_every(self) -> float | None:
+        """The inputs between two reloads or votes, if it has any."""
+        repair = self.strategy.repair
+        return repair.every if isinstance(repair, Rewriting) and repair.every != math.inf else None
 
     @cached_property
     def life(self) -> Estimate:

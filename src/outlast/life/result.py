@@ -11,11 +11,12 @@ from rich.filesize import decimal
 from torch import nn
 
 from outlast.errors import require_choice
+from outlast.healing.rewriting import Reload
 from outlast.life import verdict
+from outlast.life.assumptions import assumptions
 from outlast.life.design import Design
 from outlast.life.lives import Conditions, Lives
 from outlast.report.result import Result
-from outlast.stats.estimate import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +57,7 @@ class Lifetime(Result):
         return verdict.conclusion(self.strategies, self.settings)
 
     def assumptions(self) -> list[str]:
-        return verdict.assumptions(self.strategies, self.settings, len(self.times))
+        return assumptions(self.strategies, self.settings, len(self.times))
 
     def summary(self) -> pd.DataFrame:
         """A row for each strategy. `life` is a share of components, and `time` counts inputs served."""
@@ -77,14 +78,18 @@ class Lifetime(Result):
         tmr, rows = self.strategies.get("tmr"), {}
         for name, lives in self.strategies.items():
             at_least = "≥ " * lives.outlived_horizon
-            row = {"life: share failed (95%)": f"{at_least}{lives.life:#.3g}"}
+            # Upsets come and go, so under them a share of failed bits says little.
+            row = {} if self.settings.upsets else {"life: share failed (95%)": f"{at_least}{lives.life:#.3g}"}
             row[self.settings.unit] = at_least + self.settings.durations(lives.time)
             if tmr is not None:
                 row["× tmr"] = verdict.ratio_text(lives, tmr)
             if any(each.survivors for each in self.strategies.values()):
                 row["survived"] = f"{lives.survivors}/{self.settings.runs}"
             row["when new"] = f"{lives.healthy_score:#.3g}"
-            rows[name] = row | {"storage": decimal(lives.storage_bytes), "compute": f"{lives.compute:.1f}×"}
+            row["storage"] = decimal(lives.storage_bytes)
+            if any(isinstance(each.strategy.repair, Reload) for each in self.strategies.values()):
+                row["of it safe"] = decimal(lives.safe_bytes) if lives.safe_bytes else "none"
+            rows[name] = row | {"compute": f"{lives.compute:.1f}×"}
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("strategy")
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -111,7 +116,7 @@ class Lifetime(Result):
         lives = list(self.strategies.values())
         return {
             "lifetime": plots.over_time(lives, self.times, self.settings),
-            "cost": plots.against_cost(lives),
+            "cost": plots.against_cost(lives, self.settings),
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -129,7 +134,7 @@ class Lifetime(Result):
         for name, lives in self.strategies.items():
             estimates = {"life": lives.life, "time": lives.time, "survival": lives.survival}
             if self.settings.hours:
-                estimates["hours"] = Estimate(*map(self.settings.in_units, asdict(lives.time).values()))
+                estimates["hours"] = self.settings.estimate_in_units(lives.time)
             if tmr is not None:
                 estimates["ratio_to_tmr"] = lives.ratio_to(tmr)
             found[name] = {key: asdict(estimate) for key, estimate in estimates.items()} | {
@@ -137,10 +142,12 @@ class Lifetime(Result):
                 "survivors": lives.survivors,
                 "members": lives.members,
                 "storage_bytes": lives.storage_bytes,
+                "safe_bytes": lives.safe_bytes,
                 "compute": lives.compute,
                 "healthy_score": lives.healthy_score,
                 "hardened_by": lives.hardened_by,
                 "scrub_every": lives.scrub_every,
+                "rewrite_every": lives.rewrite_every,
                 "rank": 1 + sum(other > merits[name] for other in merits.values()),
                 "efficient": verdict.is_efficient(lives, everyone),
             }

@@ -16,6 +16,7 @@ from outlast.life.compiled import KernelServing
 from outlast.life.design import Design
 from outlast.life.fleet import FleetServing
 from outlast.life.lives import Lives
+from outlast.life.rewriting import RewritingServing, repairs_due
 from outlast.life.runs import Runs
 from outlast.life.service import Service
 from outlast.life.serving import Serving
@@ -25,7 +26,8 @@ from outlast.stats.survival import end_of_life
 
 type Backend = type[Serving] | type[KernelServing]
 
-BACKENDS: tuple[Backend, ...] = KernelServing, FleetServing, Serving  # They differ only in speed.
+# They differ only in speed.
+BACKENDS: tuple[Backend, ...] = RewritingServing, KernelServing, FleetServing, Serving
 _FINENESS = 80
 
 
@@ -56,7 +58,7 @@ def simulate(
     needs = [design.working_bytes(service.horizon) for design in designs]
     require_memory("one run of the largest strategy", max(needs))
     backends, widths = zip(*(fastest_backend(design, service) for design in designs), strict=True)
-    storage = [design.storage_bytes(service) for design in designs]
+    safe = [design.safe_bytes(service) for design in designs]
     simulation = _Simulation(designs, _scorers(designs, service.scorer), service, times, share)
     tasks = [
         _SomeRuns(place, backends[place], range(first, min(first + width, runs)))
@@ -79,7 +81,9 @@ def simulate(
                 members=len(design.members),
                 hardened_by=design.hardened_by,
                 scrub_every=design.scrub_every,
-                storage_bytes=storage[place],
+                listens=design.listens,
+                storage_bytes=design.member_bytes + safe[place],
+                safe_bytes=safe[place],
                 compute=design.size * float(arrays.pop("passes").mean()),
                 checkpoints=times,
                 floor=simulation.floor,
@@ -123,20 +127,23 @@ def _scorers(designs: list[Design], scorer: Scorer) -> list[Scorer]:
 def _live(simulation: _Simulation, task: _SomeRuns) -> Arrays:
     design, service, times = simulation.designs[task.design], simulation.service, simulation.times
     runs = Runs(design, service, task.numbers)
+    # A repair would hide a dip, so the score is also taken after the last failure before each.
+    moments = np.union1d(times, repairs_due(runs)[0])
     with ExitStack() as cleanup:
         hardware = task.backend(runs, cleanup)
         scorer = simulation.scorers[task.design]
-        history = follow(scorer, hardware, times.tolist(), service.drop)
+        history = follow(scorer, hardware, moments.tolist(), service.drop)
     failures = runs.failure_times()
     ends = np.array(
-        [end_of_life(times, *run, simulation.floor) for run in zip(history.scores, failures, strict=True)]
+        [end_of_life(moments, *run, simulation.floor) for run in zip(history.scores, failures, strict=True)]
     )
     counts = [own.searchsorted([*times, end], "right") for own, end in zip(failures, ends, strict=True)]
     failed = np.array(counts) / design.components
     # Survivors get one bound, so that the luck of how many components failed cannot rank them.
     failed[np.isinf(ends), -1] = simulation.share_at_horizon
     return {
-        **vars(history),
+        "scores": np.fmin.reduceat(history.scores, np.r_[0, moments.searchsorted(times[:-1], "right")], 1),
+        "deviations": history.deviations,
         "failed": failed[:, :-1],
         "shares": failed[:, -1],
         "times": np.minimum(ends, service.horizon),

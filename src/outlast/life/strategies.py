@@ -122,6 +122,7 @@ STRATEGIES: dict[str, dict[str, Any]] = {
     "teacher": {"feedback": "anchors", "teacher": True},
 }
 DEFAULT = ("single", "tmr", "vote", "paper", "heal-1", "heal", "teacher")
+UNDER_UPSETS = ("single", "reload", "secded+scrub", "checksum+reload", "scrub+tmr")
 _HARDENED = ("heal-3", "harden", "harden+tmr", "harden+heal-1", "harden+heal-3")
 _CODED = ("guard-weights", "secded", "secded+scrub")
 

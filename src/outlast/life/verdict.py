@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.filesize import decimal
 
 from outlast.healing.anchored import Anchored
+from outlast.healing.rewriting import Rewriting
+from outlast.life.assumptions import interval_note, rewrites
 from outlast.life.lives import Conditions, Lives
 
 _NEAR_ENOUGH, _SAME_SCORE = 0.95, 0.005
@@ -76,6 +78,8 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     opening = "With no rate given," if settings.rate_was_chosen else "Here"
     floor = settings.reference - settings.drop
     harm = f"{_percent(share)} of the components fail" if share <= 1 else f"a bit has {share:.3g} upsets"
+    if settings.upsets:
+        harm = f"memory suffers {settings.upsets.per_bit_day:.3g} upsets per bit-day"
     sentences.append(
         f"{opening} {harm} over {settings.duration(settings.horizon)} "
         f"{settings.unit}, and life ends when {settings.score} falls from the healthy network's "
@@ -84,56 +88,21 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     return " ".join([*sentences, settings.left_out]).rstrip()
 
 
-def assumptions(strategies: Mapping[str, Lives], settings: Conditions, checkpoints: int) -> list[str]:
-    """What the figures rest on."""
-    unseen = "no member was trained on" if settings.trained_here else "should be new to the members too"
-    found = [
-        f"The wear is {settings.wear}. Every member of every strategy fails independently, at the same rate "
-        "per component.",
-        f"The task is {settings.task}. The reference is the first network, undamaged and in evaluation mode. "
-        f"Its {settings.score} is "
-        f"taken on {settings.test_rows:,} rows that nothing healed on or was hardened on, and that {unseen}.",
-        f"The stream is {settings.stream_rows:,} other rows, repeated for {settings.horizon:,} inputs.",
-        f"Life is the median of {settings.runs} runs, which share their trained members and differ in their "
-        f"failures. Scores are taken at {checkpoints} checkpoints, so a dip between two of them goes unseen.",
-        "Intervals cover the failures and the choice of test rows, for these trained members.",
-        "The judge, the anchors, the optimiser and the arithmetic do not fail. Working weights can be "
-        "rewritten, also beyond their healthy range.",
-        "Storage counts weights, buffers, anchors and the optimiser's state. Compute counts forward passes "
-        "of one network for each input, and a backward pass as two; guards and decoding are left out.",
-    ]
-    everyone = strategies.values()
-    if sizes := [each.strategy.batch_size for each in everyone if each.strategy.repair]:
-        found.append(f"Feedback has at most {settings.horizon // min(sizes):,} steps in which to learn.")
-    if settings.hours:
-        found.append(
-            f"The {settings.horizon:,} inputs stand for the whole mission of {settings.hours:,g} hours."
-        )
-    if settings.networks == 1 and any(not each.strategy.copies and each.members > 1 for each in everyone):
-        found.append("One network was given, so clusters are made of copies of it.")
-    for each in everyone:
-        if each.strategy.hardening:
-            scrubs = f", and is scrubbed {_every(each.scrub_every, settings)}" if each.scrub_every else ""
-            found.append(f"{each.name} has the hardening {each.hardened_by}{scrubs}.")
-    if any(each.strategy.teacher for each in everyone):
-        found.append("A teacher has the stream's true labels, which no other strategy sees.")
-    return found
-
-
 def _in_service(lives: Lives, settings: Conditions) -> Iterator[str]:
     """What the design is made of, and what the serving loop owes it."""
     strategy = lives.strategy
     if strategy.hardening:
         yield f"Its hardening is {lives.hardened_by}."
     if lives.scrub_every:
-        yield f"The serving loop must call outlast.scrub(model) {_every(lives.scrub_every, settings)}."
-    if strategy.repair is not None:
+        yield f"The serving loop must call outlast.scrub(model) {settings.interval(lives.scrub_every)}."
+    if isinstance(strategy.repair, Rewriting):
+        repair = f"outlast.{type(strategy.repair).__name__}"
+        yield f"It must serve under a Healer, whose {repair} acts {rewrites(lives, settings)}."
+    elif strategy.repair is not None:
         repair = "" if strategy.repair == Anchored() else f", repair={strategy.repair!r}"
         yield f"It must serve under outlast.Healer(model, inputs, task={settings.healed_as}{repair})."
-
-
-def _every(inputs: float, settings: Conditions) -> str:
-    return f"every {settings.duration(inputs)} {settings.unit}"
+    if settings.interval_was_chosen and (lives.scrub_every or lives.rewrite_every):
+        yield interval_note(settings)
 
 
 def _one_network_will_do(everyone: Sequence[Lives]) -> bool:

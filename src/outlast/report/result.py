@@ -5,8 +5,9 @@ import json
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,11 +28,15 @@ _RECORD = "result.json"
 
 @dataclass(frozen=True)
 class Origin:
-    """The command behind a result, a digest of its options, data and model, and how it read the data."""
+    """The command behind a result, a digest of its options, data and model, and how it read the data.
+
+    `subject` names the "model" and the "data", in the place of those in the result's settings.
+    """
 
     command: str
     digest: str
     notes: Sequence[str] = ()
+    subject: Mapping[str, str] = field(default_factory=dict)
 
 
 class Result(ABC):
@@ -80,7 +85,8 @@ class Result(ABC):
 
         folder, record, pictures = Path(folder), self._record(origin), self._pictures()
         tables = {"summary": self.summary(), **self.tables()}
-        page = render("report.html", result=self, record=record, tables=tables, pictures=pictures)
+        today = datetime.now(UTC).date()  # Only on the page, so that the same run gives the same JSON.
+        page = render("report.html", result=self, date=today, record=record, tables=tables, pictures=pictures)
         files = {
             _RECORD: as_json(record).encode(),  # First, since it marks the other files as this answer's.
             **{f"{name}.csv": as_csv(table) for name, table in tables.items()},
@@ -107,9 +113,11 @@ class Result(ABC):
     def _record(self, origin: Origin | None) -> dict[str, Any]:
         answer = plain(self.to_dict())
         libraries = {name: version(name) for name in ("outlast", "torch", "numpy")}
+        subject = {key: text for key, text in answer.get("settings", {}).items() if key in ("model", "data")}
         record = {
             "format_version": FORMAT_VERSION,
             "conclusion": self.conclusion(),
+            "subject": subject | dict(origin.subject if origin else {}),
             **answer,
             "assumptions": [*self.assumptions(), *(origin.notes if origin else ())],
             "command": origin.command if origin else None,

@@ -1,5 +1,7 @@
 """Lives from independent runs. A run that outlived the horizon is censored: it counts as its lower bound."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, ndtri
@@ -10,7 +12,7 @@ _RESAMPLES = 4000
 ERRORS = ndtri(np.linspace(0.025, 0.975, 39))  # Equally likely errors of a normal score, in standard errors.
 
 
-def crossing(times: NDArray[np.int64], scores: NDArray[np.float64], floor: float) -> float:
+def crossing(times: NDArray[Any], scores: NDArray[np.float64], floor: float) -> float:
     """When the score first went under `floor`, interpolated between its times; infinity if it never did."""
     under = np.flatnonzero(scores < floor - 1e-9)
     if not len(under) or not under[0]:
@@ -20,7 +22,7 @@ def crossing(times: NDArray[np.int64], scores: NDArray[np.float64], floor: float
 
 
 def end_of_life(
-    times: NDArray[np.int64], scores: NDArray[np.float64], failures: NDArray[np.float64], floor: float
+    times: NDArray[Any], scores: NDArray[np.float64], failures: NDArray[np.float64], floor: float
 ) -> float:
     """The `crossing`, but not before the first of the `failures` that came since the last good score."""
     if not 0 < (end := crossing(times, scores, floor)) < np.inf:
