@@ -105,7 +105,7 @@ def test_the_recorded_command_repeats_the_run():
 
 def test_the_wear_options():
     assert Failures().wear() == Wear("dead")
-    assert Failures("stuck", "links, biases", ["a"], ["b"], fraction=0.5).wear() == Wear(
+    assert Failures("stuck", on="links, biases", match=["a"], exclude=["b"], fraction=0.5).wear() == Wear(
         "stuck", ["links", "biases"], Exactly(fraction=0.5), match="a", exclude="b"
     )
     assert Failures(rate=1e-6).wear().when == Poisson(1e-6, per_component=True)
