@@ -85,10 +85,13 @@ def test_check_bits_are_reloaded():
         assert (bits(model) == clean).all()
 
 
-def test_an_alarm_reloads_at_once_and_reaches_the_caller():
-    model = hardened("checksum")
+@pytest.mark.parametrize(
+    "build", [lambda: hardened("checksum"), lambda: Cluster([network(), network()], tolerance=0)]
+)
+def test_an_alarm_reloads_at_once_and_reaches_the_caller(build):
+    model = build()
     healthy, healer = model(INPUTS), Healer(model, INPUTS, repair=Reload())
-    with damage(model, flips(model, 1)), outlast.alarms(model) as heard:
+    with damage(model, flips(model, 100)), outlast.alarms(model) as heard:
         healer(INPUTS)
         assert heard.any
         assert torch.equal(healer(INPUTS), healthy)

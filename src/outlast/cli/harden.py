@@ -46,6 +46,8 @@ def harden(
     dataset, module = source.load(request := source.request())
     run, test = Run(running, dataset, module, writes=[FILE_NAME, CHIP_FILE]), None
     run.subject["failures"] = wear_in_words(wear) if chip is None else f"those of one chip, in {chip}"
+    if outlast.Scrub() in (recipe or ()):
+        run.subject["scrubs"] = "100, spread evenly over the horizon, since no interval was given"
     if module is None:
         dataset, held = dataset.split(seed=running.seed)
         (module,), test = Untrained(1).trained(dataset, running.seed, run.jobs), held.pair

@@ -75,7 +75,7 @@ def lifetime(
         jobs=run.jobs,
     )
     if module is None:
-        run.subject["model"] = f"{untrained.count} trained here, each a {life.settings.model}"
+        run.subject["model"] = f"{life.settings.model}; Outlast trained {untrained.count} on part of the data"
     run.present(life, _export(life, module))
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from outlast.report.result import Result
 
 CHIP_FILE = "chip.csv"
+_TRAINED_HERE = "a small dense network, which Outlast trained on part of the data"
 # The options that leave the answer as it is.
 _HOW_TO_RUN = ("out", "as_json", "workers", "scheduler")
 
@@ -97,7 +98,7 @@ def _subject(context: typer.Context, dataset: Dataset | None, model: nn.Module |
         return {}
     named = " with ".join(str(name) for key in ("model", "weights") if (name := context.params.get(key)))
     return {
-        "model": "dense, and trained here" if model is None else f"{named}: {model_in_words(model)}",
+        "model": _TRAINED_HERE if model is None else f"{named}: {model_in_words(model)}",
         "data": f"{context.params.get('data')}: {data_in_words(dataset.inputs)}",
     }
 

@@ -81,7 +81,7 @@ class Reload(Rewriting):
 
     @property
     def listens(self) -> bool:
-        return bool(detectors_of(self.cluster))
+        return self.cluster.tolerance is not None or bool(detectors_of(self.cluster))
 
     @property
     def alarms(self) -> int:

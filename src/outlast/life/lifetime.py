@@ -85,9 +85,8 @@ def lifetime(
     trained_here = isinstance(members, Untrained)
     given = [] if isinstance(members, Untrained) else as_members(members)
     types = {each.dtype for network in given for each in network.parameters()}
-    chosen = as_strategies(
-        strategies, asked, members.count if isinstance(members, Untrained) else len(given), types
-    )
+    count = members.count if isinstance(members, Untrained) else len(given)
+    chosen = as_strategies(strategies, asked, count, types, UNDER_UPSETS if upsets else ())
     if upsets and every is None:
         require_intervals(chosen)
     require_memory(f"the results of {runs:,} runs", runs * len(chosen) * _BYTES_PER_RUN)

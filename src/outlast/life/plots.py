@@ -11,7 +11,7 @@ from outlast.life.lives import Conditions, Lives
 from outlast.report.style import colour, legend, plot, plots
 from outlast.stats.rates import share_of
 
-_WIDEST_LINEAR = 20  # The longest life over the shortest.
+_WIDEST_LINEAR = 10  # The longest life over the shortest.
 
 
 def over_time(lives: Sequence[Lives], times: NDArray[np.int64], settings: Conditions) -> Figure:

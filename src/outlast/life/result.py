@@ -80,7 +80,9 @@ class Lifetime(Result):
             at_least = "≥ " * lives.outlived_horizon
             # Upsets come and go, so under them a share of failed bits says little.
             row = {} if self.settings.upsets else {"life: share failed (95%)": f"{at_least}{lives.life:#.3g}"}
-            row[self.settings.unit] = at_least + self.settings.durations(lives.time)
+            row[self.settings.unit if row else "life in hours (95%)"] = at_least + self.settings.durations(
+                lives.time
+            )
             if tmr is not None:
                 row["× tmr"] = verdict.ratio_text(lives, tmr)
             if any(each.survivors for each in self.strategies.values()):

@@ -128,17 +128,22 @@ _CODED = ("guard-weights", "secded", "secded+scrub")
 
 
 def as_strategies(
-    strategies: str | Sequence[str | Strategy], wear: Wear, networks: int, types: set[torch.dtype]
+    strategies: str | Sequence[str | Strategy],
+    wear: Wear,
+    networks: int,
+    types: set[torch.dtype],
+    also: Sequence[str] = (),
 ) -> list[Strategy]:
     """Checked strategies with distinct names. "all" stands for every design that suits the case.
 
-    `types` are those that the weights are stored in.
+    `types` are those that the weights are stored in. `also` are further names that suit.
     """
     everything = [*DEFAULT, *(name for name in _HARDENED if networks != 2 or not name.endswith("-3"))]
     if not all(each.is_floating_point and each.itemsize > 1 for each in types):  # Codes do not learn.
         everything = [name for name in everything if Strategy.named(name).repair is None]
     if wear.fault.positions(64) is not None and wear.on != ("nodes",):
         everything += [*_CODED, *["spare-bits+scrub"] * (types <= SPARE_BITS.keys())]
+    everything += [name for name in also if name not in everything]
     given = [strategies] if isinstance(strategies, str) else strategies
     listed = [name for each in given for name in (everything if each == "all" else [each])]
     found = [each if isinstance(each, Strategy) else Strategy.named(each) for each in listed]
