@@ -34,6 +34,8 @@ from .faults.wear import Wear as Wear
 from .files.data import load_data as load_data
 from .files.saved import load as load
 from .files.saved import save as save
+from .hardening.checks import CheckActivations as CheckActivations
+from .hardening.checks import CheckProducts as CheckProducts
 from .hardening.checksum import Checksum as Checksum
 from .hardening.codes import Secded as Secded
 from .hardening.codes import SpareBits as SpareBits

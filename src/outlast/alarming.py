@@ -1,6 +1,7 @@
 """How a detector's alarm reaches the caller, past a model's own outputs."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import Lock
@@ -15,6 +16,7 @@ from outlast.faults.hooks import InertInCopies
 _OWN: ContextVar[tuple[Alarms, ...]] = ContextVar("alarms", default=())
 _OPEN: list[Alarms] = []  # In any thread. Compiled code can read this, and is compiled again when it changes.
 _HOOKS = Lock()
+_UNCOMPILED: dict[object, Callable[..., None]] = {}
 
 
 class Alarms:
@@ -109,24 +111,39 @@ def alarms(model: nn.Module) -> Iterator[Alarms]:
 def begin_pass(model: nn.Module, args: Any, kwargs: Any = None) -> None:
     """Tell those who listen to this very module that it starts on new rows."""
     # PyTorch passes no keywords to a hook that another thread is just adding or removing.
-    if kwargs is not None and is_heard(model):
-        for each in _OWN.get():
-            if each._model is model:
-                each._begin((args, kwargs))
+    if _OPEN and kwargs is not None:
+        _eagerly(_begin, model, (args, kwargs))
 
 
-def is_heard(module: nn.Module) -> bool:
-    """Whether an alarm that this module raised would reach anyone."""
-    if not _OPEN or torch.compiler.is_exporting():
-        return False
-    return any(module in each._modules for each in _OWN.get())
+def detect(module: nn.Module, name: str, detector: Callable[..., Tensor | None], *args: Any) -> None:
+    """Run a module's detector if anyone listens. It gives a bool for each row, one for all, or None."""
+    if _OPEN:
+        _eagerly(_detect, module, name, detector, args)
 
 
-def raise_alarm(module: nn.Module, name: str, rows: Tensor) -> None:
-    """Report what the detector `name` in a module found: a bool for each row, or one for all."""
+def _begin(model: nn.Module, inputs: Any) -> None:
     for each in _OWN.get():
-        if module in each._modules:
-            each._hear(name, rows)
+        if each._model is model:
+            each._begin(inputs)
+
+
+def _detect(module: nn.Module, name: str, detector: Callable[..., Tensor | None], args: Any) -> None:
+    if listeners := [each for each in _OWN.get() if module in each._modules]:
+        with torch.no_grad():
+            rows = detector(*args)
+        if rows is not None:
+            for each in listeners:
+                each._hear(name, rows)
+
+
+def _eagerly(function: Callable[..., None], *args: Any) -> None:
+    """Call it outside any compiled graph. An exported one has no way to raise an alarm."""
+    if "torch._dynamo" not in sys.modules:  # Importing it would take a second.
+        function(*args)
+    elif not torch.compiler.is_exporting():
+        if function not in _UNCOMPILED:
+            _UNCOMPILED[function] = torch.compiler.disable(function)
+        _UNCOMPILED[function](*args)
 
 
 def _batched(value: Any) -> Iterator[Tensor]:

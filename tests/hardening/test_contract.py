@@ -73,6 +73,8 @@ def same_state(first, second):
 @pytest.mark.parametrize("method", RECIPES)
 @pytest.mark.parametrize("architecture", MODELS)
 def test_a_method_gives_an_ordinary_copy(architecture, method):
+    if (architecture, method) == ("recurrent", "check-products"):
+        pytest.skip("it has no such layer, and is refused")
     model, x = build(architecture)
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     tough, again = (hardened(model, RECIPES[method], DEAD, x, horizon=1000) for _ in range(2))

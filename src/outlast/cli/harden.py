@@ -11,7 +11,8 @@ from outlast.errors import InputError
 
 _METHODS = (
     "In order, with commas between: resample, retrain, guard-weights, guard-activations, spare-bits, secded, "
-    "scrub. By default, the best of those that suit the failures."
+    "scrub, checksum, check-activations, check-products. "
+    "By default, the best of those that suit the failures."
 )
 _LAYERS = "Harden only tensors so named. May be repeated."
 _CHIP = "One chip's failures, as a saved schedule, in place of a rate."

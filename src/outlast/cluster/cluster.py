@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outlast.alarming import begin_pass, is_heard, raise_alarm
+from outlast.alarming import begin_pass, detect
 from outlast.cluster.judges import Judge, as_judge
 from outlast.errors import InputError, listing, require_between
 from outlast.heads import heads_of, map_heads
@@ -69,9 +69,10 @@ class Cluster(nn.Module):
         # A list may have an item for each row, and must stay a list for a batch of one.
         is_lone = len(heads[0]) == 1 and not isinstance(outputs[0], list)
         found = stacked(*next(iter(heads[0].items()))) if is_lone else map_heads(stacked, outputs[0])
-        if self.tolerance is not None and is_heard(self):
-            for head in (each for each in heads_of(found).values() if isinstance(each, Tensor)):
-                raise_alarm(self, "disagreement", _disagree(head.detach(), self.tolerance))
+        if self.tolerance is not None:
+            for head in heads_of(found).values():
+                if isinstance(head, Tensor):
+                    detect(self, "disagreement", _disagree, head, self.tolerance)
         return found
 
     def verdict(self, outputs: Any, *, served: bool = False) -> Any:

@@ -13,7 +13,7 @@ from outlast import batches
 from outlast.errors import InputError, listing
 from outlast.faults.sites import CHECK_BITS, Site, sites_of, stored
 from outlast.faults.words import as_words
-from outlast.hardening.detectors import Detector, detectors_of
+from outlast.hardening.detectors import Detector
 from outlast.hardening.method import Context, Method
 from outlast.modules import run_over
 
@@ -81,13 +81,6 @@ class Sums(Detector):
             paths = {module: path for path, module in model.named_modules()}
             places = self._places = {name: _place(sites[name], paths) for name in self.expects}
         return {name: _crc(_at(model, at) if at else sites[name].tensor) for name, at in places.items()}
-
-
-def renew_checksums(model: nn.Module) -> None:
-    """Take what a model stores now for right."""
-    for name, detector in detectors_of(model):
-        if isinstance(detector, Sums):
-            detector.renew(model.get_submodule(name))
 
 
 def _place(site: Site, paths: dict[nn.Module, str]) -> Place | None:

@@ -1,12 +1,12 @@
 """What every detector has in common: it is a hook that changes nothing, and may raise an alarm."""
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, fx, nn
 
-from outlast.alarming import is_heard, raise_alarm
+from outlast.alarming import detect
 from outlast.hardening.clamps import Guard, guards_of
 from outlast.hardening.graphs import keep_whole
 
@@ -32,8 +32,11 @@ class Detector(Guard, ABC):
         """The size of what it expects."""
 
     @abstractmethod
-    def suspects(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor:
-        """Whether a call went wrong: for each row, or for all. If the call raised, `output` is None."""
+    def suspects(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor | None:
+        """Whether a call went wrong, for each row or for all; or None. One that raised has no `output`."""
+
+    def renew(self, layer: nn.Module) -> None:
+        """Take the module's weights, as they are now, for right."""
 
     def attach(self, layer: nn.Module) -> None:
         """Watch a module from now on."""
@@ -45,15 +48,19 @@ class Detector(Guard, ABC):
         layer._forward_hooks_always_called[key] = True
 
     def __call__(self, layer: nn.Module, *passing: Any) -> None:
-        if is_heard(layer):
-            with torch.no_grad():
-                raise_alarm(layer, self.name, self.suspects(layer, *passing))
+        detect(layer, self.name, self.suspects, layer, *passing)
 
 
 def detectors_of(model: nn.Module) -> list[tuple[str, Detector]]:
     """Each detector in a model, after the name of its module."""
     hooks = ((name, hook) for name, layer in model.named_modules() for hook in guards_of(layer))
     return [(name, hook) for name, hook in hooks if isinstance(hook, Detector)]
+
+
+def renew_detectors(model: nn.Module) -> None:
+    """Take what a model stores now for right."""
+    for name, detector in detectors_of(model):
+        detector.renew(model.get_submodule(name))
 
 
 def describe_detectors(model: nn.Module) -> list[dict[str, Any]]:
@@ -63,5 +70,7 @@ def describe_detectors(model: nn.Module) -> list[dict[str, Any]]:
 
 def attach_detectors(model: nn.Module, described: list[dict[str, Any]]) -> None:
     """Put described detectors on a model."""
+    for module in "checks", "checksum":  # Importing a detector is what gives it its name.
+        import_module(f"outlast.hardening.{module}")
     for each in described:
         _DETECTORS[each["name"]](each["expects"]).attach(model.get_submodule(each["layer"]))

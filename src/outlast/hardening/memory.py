@@ -11,8 +11,8 @@ import torch
 from torch import fx, nn
 
 from outlast.faults.sites import Site
-from outlast.hardening.checksum import renew_checksums
 from outlast.hardening.clamps import ReplicaGuard, guards_of
+from outlast.hardening.detectors import renew_detectors
 from outlast.hardening.graphs import keep_whole
 from outlast.hardening.passes import pass_over
 from outlast.hardening.stores import Store, is_varied
@@ -70,7 +70,7 @@ def unsealed(model: nn.Module) -> Iterator[None]:
         for store in stores:
             store.sealed = True
             store.seal()
-        renew_checksums(model)
+        renew_detectors(model)
 
 
 def _read_by(module: nn.Module) -> list[Store]:

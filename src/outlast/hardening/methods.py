@@ -16,9 +16,11 @@ from outlast.faults.schedule import Schedule
 from outlast.faults.sites import Site
 from outlast.faults.wear import Wear
 from outlast.faults.words import peak
-from outlast.hardening.checksum import renew_checksums
+from outlast.hardening.checks import CheckActivations as CheckActivations
+from outlast.hardening.checksum import Checksum as Checksum
 from outlast.hardening.codes import Secded, SpareBits, has_spare_bits
 from outlast.hardening.cyclic import Code
+from outlast.hardening.detectors import renew_detectors
 from outlast.hardening.guards import GuardActivations, GuardWeights, can_be_guarded
 from outlast.hardening.learning import Resample, Retrain
 from outlast.hardening.memory import stores_of
@@ -40,7 +42,7 @@ def applied(model: nn.Module, recipe: Recipe, context: Context) -> nn.Module:
         model = copied(model)
         for method in recipe:
             method.apply(model, context)
-            renew_checksums(model)
+            renew_detectors(model)
     model.zero_grad()
     return model
 
