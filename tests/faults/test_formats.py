@@ -105,3 +105,22 @@ def test_sweeps_and_lives_equal_a_loop_under_damage(name, fault):
             assert np.isnan(score) or score == pytest.approx(right.mean().item(), abs=1e-6)
     curve = outlast.sweep(model, x, fault, rates=[0, 1], runs=4, jobs=SERIAL).summary()["mean"].tolist()
     assert curve[0] == 1 > curve[1]
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_interleaving_keeps_a_burst_correctable_in_any_format(name):
+    model, x = built(name)
+    wear = Wear(outlast.Burst(3, interleave=4), when=Exactly(40))
+    coded = outlast.harden(
+        model, torch.cat([x] * 4), wear, "secded", task="classification", runs=2, jobs=SERIAL
+    ).model
+    bursts = wear.sample(coded)
+    for number in range(40):
+        with damage(coded, bursts[bursts.failures["injection"] == number]):
+            assert torch.equal(coded(x), model(x))
+
+
+def test_the_default_lifetime_of_codes_has_no_strategy_that_trains():
+    model, x = built(next(iter(QUANTISED)))
+    life = outlast.lifetime(model, (x, model(x).argmax(1)), stream=x, runs=1, horizon=9, jobs=SERIAL)
+    assert list(life.summary().index) == ["single", "tmr", "vote"]

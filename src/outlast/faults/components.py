@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from outlast.errors import InputError, listing, require_choice
 from outlast.faults.kinds import Fault
-from outlast.faults.sites import CHECK_BITS, Sites, require_reach, sites_of, stored
+from outlast.faults.sites import CHECK_BITS, Site, Sites, require_reach, sites_of, stored
 from outlast.faults.words import width
 
 # The kinds of site in each part of a model.
@@ -44,6 +44,7 @@ class Group:
     size: int
     width: int
     rows: int = 1
+    in_a_word: int = 1  # How many of the numbers share a word of memory.
 
     @property
     def columns(self) -> int:
@@ -148,11 +149,7 @@ def _groups(model: nn.Module, sites: Sites, kinds: set[str]) -> Iterator[tuple[l
         guarded = sites.get(site.name.removesuffix(CHECK_BITS), site)
         if guarded.kind in kinds and (site.size or site.format is None):
             names = list(dict.fromkeys(site.names + guarded.names))
-            rows = rows_in(site.tensor.shape) if site.format else 1
-            yield (
-                names,
-                Group(site.name, "weight", site.size, site.format.bits, rows) if site.format else None,
-            )
+            yield names, _stored_group(site)
         if "node" in kinds and site.kind == "weight":
             for name in sorted({_MAKINGS.sub("weight", name) for name in site.names} - layers):
                 layers.add(name)
@@ -161,6 +158,13 @@ def _groups(model: nn.Module, sites: Sites, kinds: set[str]) -> Iterator[tuple[l
                 is_table = not (site.part or site.zeros or isinstance(site.tensor, nn.Parameter))
                 if nodes or not is_table:
                     yield [name], Group(name, "node", nodes.count, bits) if nodes else None
+
+
+def _stored_group(site: Site) -> Group | None:
+    if (number := site.format) is None:
+        return None
+    in_a_word = 1 if site.kind == "check" else number.lanes * number.per_word  # Each guards another word.
+    return Group(site.name, "weight", site.size, number.bits, rows_in(site.tensor.shape), in_a_word)
 
 
 def fits(names: Iterable[str], patterns: Sequence[str]) -> bool:

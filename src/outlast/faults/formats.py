@@ -50,6 +50,11 @@ class NumberFormat:
         """Whether PyTorch can compute on the tensor as it is."""
         return self == NumberFormat.of(self.dtype) and self.dtype in _COMPUTABLE
 
+    @property
+    def lanes(self) -> int:
+        """How many of a tensor's elements make a word of memory. Narrow numbers fill one of 64 bits."""
+        return 1 if self.bits > 8 else 8 // self.dtype.itemsize
+
     def decode(self, patterns: Tensor) -> Tensor:
         """The values of these bit patterns."""
         if self.bits == 8 * self.dtype.itemsize:

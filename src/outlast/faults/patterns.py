@@ -148,10 +148,12 @@ class Burst(Pattern):
         event, step = ragged(rng.choice(sizes, len(place), p=shares).clip(max=self.extent(group)))
         # In memory, a run of interleaved words has bit 0 of each, then bit 1 of each, and so on. Other data
         # fill the last run. Going round at its end leaves the first bits as likely to be struck as any.
-        memory = -(-group.size // self.interleave), group.width, self.interleave
-        start = np.ravel_multi_index((place // self.interleave, bit, place % self.interleave), memory)
-        run, bit, word = np.unravel_index((start[event] + step) % math.prod(memory), memory)
-        number = run * self.interleave + word
+        shared = group.in_a_word if self.interleave > 1 else 1
+        memory = -(-group.size // (shared * self.interleave)), shared, group.width, self.interleave
+        word, lane = np.divmod(place, shared)
+        start = np.ravel_multi_index((word // self.interleave, lane, bit, word % self.interleave), memory)
+        run, lane, bit, word = np.unravel_index((start[event] + step) % math.prod(memory), memory)
+        number = (run * self.interleave + word) * shared + lane
         can_fail = (number < group.size) & np.isin(bit, group.bits_under(self.fault) or ())
         return Cells(event[can_fail], number[can_fail], bit[can_fail])
 

@@ -58,7 +58,7 @@ class Code:
     def __init__(self, name: str, number: NumberFormat) -> None:
         self.name, self.number, self.dtype, self.inline = name, number, number.dtype, name == "spare-bits"
         self._width = width = 8 * self.dtype.itemsize
-        self.lanes = 1 if number.bits > 8 else 64 // width
+        self.lanes = number.lanes
         self.layout = layout = SPARE_BITS[self.dtype] if self.inline else _SECDED[width * self.lanes]
         self.check_bits = layout.generator.bit_length() - 1
         self.check_mask = (1 << self.check_bits) - 1

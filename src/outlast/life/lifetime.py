@@ -12,6 +12,7 @@ from outlast.errors import InputError, require_between, require_count
 from outlast.evaluation.model_copy import checked_task
 from outlast.evaluation.scorer import Scorer
 from outlast.evaluation.subject import data_in_words, model_in_words
+from outlast.faults.sites import sites_of
 from outlast.faults.upsets import Upsets
 from outlast.faults.wear import Wear
 from outlast.files.dataset import Dataset
@@ -26,7 +27,7 @@ from outlast.life.members import Untrained
 from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import checkpoints, simulate
-from outlast.life.strategies import DEFAULT, UNDER_UPSETS, Strategy, as_strategies
+from outlast.life.strategies import DEFAULT, UNDER_UPSETS, Strategy, as_strategies, that_can_run
 from outlast.memory_limits import require_memory
 from outlast.modules import evaluating, learning, set_mode
 from outlast.tasks.choice import TASKS, Request, TaskLike
@@ -78,13 +79,13 @@ def lifetime(
     ['single', 'vote']
     """
     asked, upsets = as_wear(wear, hours, every), wear if isinstance(wear, Upsets) else None
-    if strategies is None:
-        strategies = UNDER_UPSETS if upsets else DEFAULT
     _check(horizon, runs, seed, drop)
     members, jobs = Untrained(members) if isinstance(members, int) else members, jobs or Jobs()
     trained_here = isinstance(members, Untrained)
     given = [] if isinstance(members, Untrained) else as_members(members)
-    types = {each.dtype for network in given for each in network.parameters()}
+    types = {site.tensor.dtype for each in given for site in sites_of(each).values() if site.kind == "weight"}
+    if strategies is None:
+        strategies = UNDER_UPSETS if upsets else that_can_run(DEFAULT, types)
     count = members.count if isinstance(members, Untrained) else len(given)
     chosen = as_strategies(strategies, asked, count, types, UNDER_UPSETS if upsets else ())
     if upsets and every is None:

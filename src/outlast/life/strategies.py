@@ -127,6 +127,12 @@ _HARDENED = ("heal-3", "harden", "harden+tmr", "harden+heal-1", "harden+heal-3")
 _CODED = ("guard-weights", "secded", "secded+scrub")
 
 
+def that_can_run(names: Sequence[str], types: set[torch.dtype]) -> list[str]:
+    """Less those that heal, if the weights are stored in `types` of codes, which do not learn."""
+    learns = all(each.is_floating_point and each.itemsize > 1 for each in types)
+    return [name for name in names if learns or Strategy.named(name).repair is None]
+
+
 def as_strategies(
     strategies: str | Sequence[str | Strategy],
     wear: Wear,
@@ -139,8 +145,7 @@ def as_strategies(
     `types` are those that the weights are stored in. `also` are further names that suit.
     """
     everything = [*DEFAULT, *(name for name in _HARDENED if networks != 2 or not name.endswith("-3"))]
-    if not all(each.is_floating_point and each.itemsize > 1 for each in types):  # Codes do not learn.
-        everything = [name for name in everything if Strategy.named(name).repair is None]
+    everything = that_can_run(everything, types)
     if wear.fault.positions(64) is not None and wear.on != ("nodes",):
         everything += [*_CODED, *["spare-bits+scrub"] * (types <= SPARE_BITS.keys())]
     everything += [name for name in also if name not in everything]
