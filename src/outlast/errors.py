@@ -51,6 +51,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
-def is_bad_index(error: BaseException) -> bool:
-    """Whether one of PyTorch's operators met an index that lies outside its tensor."""
-    return re.search(r"index out of range in self|is out of bounds for dimension", str(error)) is not None
+def is_bad_value(error: BaseException) -> bool:
+    """Whether one of PyTorch's operators met an index outside its tensor, or had to quantise a NaN."""
+    words = "index out of range in self|is out of bounds for dimension|In ChooseQuantizationParams"
+    return re.search(words, str(error)) is not None

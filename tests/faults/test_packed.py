@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization as ao
+from torch.ao.quantization import quantize_fx
 from torch.nn import functional as F
 
 import outlast
@@ -136,3 +137,38 @@ def test_loading_cannot_take_the_faults_away_unseen(model):
     own, wear = copied(model), Wear("dead", when=Exactly(3))
     with damage(own, wear.sample(own)), pytest.raises(InputError, match="cannot be loaded while damaged"):
         own.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("model", ["dynamic"], indirect=True)
+def test_a_number_that_cannot_be_quantised_gives_the_worst_score(model):
+    network = nn.Sequential(nn.BatchNorm2d(2), model).eval()
+    curve = outlast.sweep(
+        network, X, outlast.BitFlip([31]), match="0.running_var", rates=[0, 1], runs=2, jobs=SERIAL
+    )
+    assert curve.scores.tolist() == [[1, 0]] * 2
+
+
+class Gated(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x * x)
+
+
+@pytest.mark.parametrize(("kind", "route"), [(nn.Sequential, "graph"), (Gated, "it calls quantized.mul")])
+def test_a_graph_from_convert_fx_keeps_scales_and_bytes_for_its_functions(kind, route):
+    torch.manual_seed(1)
+    network = kind(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(27, 4)).eval()
+    mapping = ao.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    (prepared := quantize_fx.prepare_fx(network, mapping, (X,)))(X)
+    inventory = outlast.inventory(model := quantize_fx.convert_fx(prepared))
+    assert set(inventory.kind) == {"weight", "bias", "scale", "zero_point"}
+    assert set(inventory.format[inventory.kind == "zero_point"]) == {"int8", "uint8"}
+
+    flips, healthy, changed = Wear("bitflip", "scales", Exactly(100)).sample(model), model(X).argmax(1), []
+    for place in range(len(flips)):
+        with damage(model, flips[[place]]):
+            changed.append(
+                (((outputs := model(X)).argmax(1) != healthy) | ~outputs.isfinite().all(1)).numpy()
+            )
+    found = outlast.replay(model, X, flips, jobs=SERIAL)
+    assert found.route.endswith(route)
+    assert (found.changed == changed).mean() > 0.98

@@ -16,6 +16,7 @@ from torch.ao.nn.intrinsic import quantized as fused
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from outlast.batches import Batch
 from outlast.campaigns.graph.capture import Uncapturable
 from outlast.campaigns.workload import Workload
 from outlast.copying import copied
@@ -43,7 +44,7 @@ def emulation(original: ModelCopy, workload: Workload) -> ModelCopy:
     if not any(map(is_packed, workload.model.modules())):
         return original
     try:
-        return ModelCopy(_emulated(workload.model), workload.inputs, workload.task.run)
+        return ModelCopy(_emulated(workload.model), workload.inputs, partial(_on_codes, workload.task.run))
     except InputError as error:
         raise Uncapturable(f"it uses quantised tensors in a way that cannot be followed: {error}") from error
 
@@ -59,14 +60,12 @@ def _emulated(model: nn.Module) -> nn.Module:
         type(each).__name__ for each in model.modules() if is_packed(each) and id(each) not in twins
     }:
         raise Uncapturable(f"its quantised layers {listing(sorted(unknown))} cannot be followed")
-    twin = copied(model, dict(twins))
-    vars(twin)["forward"] = partial(_on_codes, twin.forward)
-    return twin
+    return copied(model, dict(twins))
 
 
-def _on_codes(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_codes(run: Callable[[Any, Batch], Any], model: nn.Module, inputs: Batch) -> Any:
     with _CarryingGrids():
-        return forward(*args, **kwargs)
+        return run(model, inputs)
 
 
 class _CarryingGrids(TorchFunctionMode):
@@ -76,6 +75,8 @@ class _CarryingGrids(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", "").rstrip("_"), kwargs or {}
         if name == "quantize_per_tensor":
             return _codes(args[0], (args[1], args[2]))
+        if str(function).startswith("quantized."):  # As `convert_fx` writes for a sum or a product.
+            raise InputError(f"it calls {function}")
         source = next(iter(tensors_in(args[:1])), None)
         if source is None or (grid := vars(source).get("grid")) is None:
             return function(*args, **kwargs)

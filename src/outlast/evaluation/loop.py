@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.batches import Batch, Indices
-from outlast.errors import is_bad_index
+from outlast.errors import is_bad_value
 from outlast.evaluation.scorer import Measurement, Predict, Scorer
 from outlast.evaluation.sequential import PredictRuns, SequentialScores
 from outlast.stats.rates import Floats
@@ -74,9 +74,9 @@ def follow(
             if hardware.advance(time):
                 now[followed] = meter.measure(hardware.predict, followed, has_ended[followed])
         except (IndexError, RuntimeError) as error:
-            if not is_bad_index(error):
+            if not is_bad_value(error):
                 raise
-            now[followed] = scorer.worst  # A fault in a stored index, which leaves no answer at all.
+            now[followed] = scorer.worst  # The fault leaves no answer at all.
         scores[followed, step] = now[followed]
         for run in np.flatnonzero(~has_ended & ((now < floor - 1e-9) | (step == len(times) - 1))).tolist():
             has_ended[run], kept[run] = True, meter.latest(run).deviations() if deviations else kept[run]

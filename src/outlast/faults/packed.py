@@ -3,12 +3,13 @@
 Their sites are copies, and a write to one is packed again.
 """
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
 from torch.ao.nn.quantized.modules.utils import WeightedQuantizedModule
 
@@ -62,6 +63,18 @@ def _output_grid(module: Any, sites: Sites) -> Sites:
     for name, dtype in ("scale", torch.float32), ("zero_point", torch.uint8):
         tensor = torch.tensor(getattr(module, name), dtype=dtype)
         sites[name] = _copy(name, tensor, partial(_set_number, module, name, tensor))
+    return sites
+
+
+@register_sites(fx.GraphModule)
+def _graph_grids(module: fx.GraphModule, sites: Sites) -> Sites:
+    """`convert_fx` keeps the scales and zero points of functions, which have no module, in buffers."""
+    for node in module.graph.nodes:
+        if node.target is torch.quantize_per_tensor or str(node.target).startswith("quantized."):
+            for name in (str(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"):
+                if name in sites and (role := re.search(r"_(scale|zero_point)_\d+$", name)):
+                    own = _BYTE_IN_LONG if sites[name].tensor.dtype == torch.int64 else sites[name].format
+                    sites[name] = replace(sites[name], kind=role[1], format=own)
     return sites
 
 
