@@ -108,6 +108,17 @@ def test_declared_codes_and_scales_give_the_float_weights(tmp_path, form, per_ch
         assert_close(values.t() if form == "dynamic" else values, layer.weight, atol=0.005, rtol=0)
 
 
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+def test_every_int8_layer_has_biases_and_activations_that_can_fail(tmp_path, form):
+    path, inputs = quantised(tmp_path, "mlp", form, False, 1)
+    loaded, layers = outlast.load(path), example("mlp")[0][::2]
+    outputs = sum(layer.out_features for layer in layers)
+    assert outlast.Wear("dead", "biases").components(loaded) == outputs
+    found = outlast.assess(loaded, inputs, on="activations", budget=100, jobs=outlast.Jobs(1))
+    # Codes; floats; or integer sums, and then floats with their biases.
+    assert found.by_layer.faults.sum() == outputs * {"QOperator": 8, "QDQ": 32, "dynamic": 64}[form]
+
+
 def test_nodes_hold_their_tensors(tmp_path):
     model, inputs = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval(), (torch.randn(2, 3),)
     for tensor in (*model[1].parameters(), model[1].running_mean, model[1].running_var):

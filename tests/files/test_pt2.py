@@ -216,3 +216,20 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(outlast.InputError, match="damaged"):
         outlast.load(path)
+
+
+@pytest.mark.parametrize("on", ["nodes", "activations"])
+def test_only_the_loaded_file_has_layers_whose_outputs_can_fail(tmp_path, on):
+    model, inputs = example("mlp")
+    path, settings = write_pt2(tmp_path / "net.pt2", model, inputs), {"on": on, "exhaustive": True}
+    with pytest.raises(outlast.InputError, match=f"the {on} of 0, .*outlast.load"):
+        outlast.assess(
+            torch.export.load(write_pt2(tmp_path / "any.pt2", model, inputs, None)).module(),
+            inputs,
+            "dead",
+            **settings,
+        )
+    found, expected = (
+        outlast.assess(each, inputs, "dead", **settings) for each in (outlast.load(path), model)
+    )
+    assert found.sdc.value == expected.sdc.value > 0

@@ -13,14 +13,16 @@ from torch.ao.nn.quantized.modules.utils import WeightedQuantizedModule
 from torch.nn.utils import parametrize
 
 from outlast.errors import InputError, listing
-from outlast.faults.components import Group, fits, rows_in
+from outlast.faults.components import Group, fits, require_called, rows_in
 from outlast.faults.sites import sites_of
 from outlast.faults.wear import Wear
 from outlast.faults.words import width
 from outlast.modules import evaluating, seeded
 
 type Run = Callable[[Tensor], Any]  # Runs a model on the rows with these numbers.
-type Calls = dict[str, list[Group | None]]  # None for an output that has no row of floats for each input.
+type Calls = dict[str, list[Group | None]]  # None for an output that has no row of values for each input.
+
+_INDICES = torch.int64, torch.bool  # Narrower integers are codes, or their sums.
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def activations(model: nn.Module, wear: Wear, run: Run, rows: int) -> Activation
     spared = [name for name in three if None in two[name] + three[name]]
     calls = [call for name in three if name not in spared for call in three[name] if call]
     if not calls:
-        raise InputError(f"None of these layers puts out floats with a row for each input: {listing(names)}.")
+        raise InputError(f"None of these layers puts out a row of values for each input: {listing(names)}.")
     return Activations(wear.among(calls), spared)
 
 
@@ -76,7 +78,9 @@ def _layers(model: nn.Module, match: Sequence[str], exclude: Sequence[str]) -> l
     for pattern in (*match, *exclude):
         if not fits(names, [pattern]):
             raise InputError(f"The pattern {pattern!r} fits no layer. These could match: {listing(names)}.")
-    return [name for name in names if (not match or fits([name], match)) and not fits([name], exclude)]
+    names = [name for name in names if (not match or fits([name], match)) and not fits([name], exclude)]
+    require_called(model, names, "activations")
+    return names
 
 
 def _holds_weights(module: nn.Module) -> bool:
@@ -87,7 +91,7 @@ def _holds_weights(module: nn.Module) -> bool:
 def _note_output(calls: Calls, name: str, rows: int, module: nn.Module, args: Any, output: Any) -> None:
     first = output[0] if type(output) in (tuple, list) else output
     is_tensor = isinstance(first, Tensor) and not first.is_nested
-    if is_tensor and (first.is_floating_point() or first.is_quantized) and first.shape[:1] == (rows,):
+    if is_tensor and first.dtype not in _INDICES and first.shape[:1] == (rows,):
         shape = first.shape[1:]
         calls[name].append(Group(name, "activation", shape.numel(), width(first), rows_in(shape)))
     else:

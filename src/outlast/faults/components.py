@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from outlast.errors import InputError, listing, require_choice
 from outlast.faults.kinds import Fault
@@ -96,7 +96,24 @@ def select(
     if not chosen:
         raise InputError(f"The patterns exclude all {what}: {listing(known)}.")
     require_reach([name for name, group in chosen if group is None], what)
+    fed = [name.rpartition(".")[0] for name, group in chosen if group and group.site == "node"]
+    require_called(model, fed, "nodes")
     return [group for _, group in chosen if group is not None]
+
+
+def require_called(model: nn.Module, layers: Sequence[str], what: str) -> None:
+    """Refuse the layers of an exported graph, which only hold its weights, so that no hook on them runs."""
+    graphs = (each for each in model.modules() if isinstance(each, fx.GraphModule) and _is_exported(each))
+    idle = {module for graph in graphs for module in graph.modules()}
+    if names := [name or "the model itself" for name in layers if model.get_submodule(name) in idle]:
+        raise InputError(
+            f"Cannot reach the {what} of {listing(names)}: an exported graph runs operators, and never calls "
+            "its layers. Save it with `torch.export.save`, and pass what `outlast.load` makes of that file."
+        )
+
+
+def _is_exported(module: fx.GraphModule) -> bool:
+    return any(str(node.target).startswith("aten.") for node in module.graph.nodes)
 
 
 def left_out(model: nn.Module, groups: Sequence[Group]) -> str:

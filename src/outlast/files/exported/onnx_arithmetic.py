@@ -87,13 +87,13 @@ for _wrap, _family in _FAMILIES:
 
 
 @register("onnx.Add")
-def add(bias: Tensor, other: Tensor) -> Tensor:
-    return bias + other
+def add(*bias: Tensor) -> Tensor:  # A stored operand is named for its role, on either side.
+    return torch.add(*bias)
 
 
 @register("onnx.Mul")
-def mul(gain: Tensor, other: Tensor) -> Tensor:
-    return gain * other
+def mul(*gain: Tensor) -> Tensor:
+    return torch.mul(*gain)
 
 
 @register("onnx.Mod")

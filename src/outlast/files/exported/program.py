@@ -112,6 +112,8 @@ def _grids(program: Program, sites: Sites) -> Sites:
     for name, site in sites.items():
         if site.kind == "buffer" and (role := re.search(r"[._](scale|zero_point)(_\d+)?$", f".{name}")):
             sites[name] = replace(site, kind=role[1])
+        elif name.endswith(".bias") and site.tensor.dtype == torch.int32:  # Added to a sum of codes.
+            sites[name] = replace(site, kind="bias")
     return sites
 
 
