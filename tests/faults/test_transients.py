@@ -95,6 +95,8 @@ def test_a_sweep_finds_its_own_rates_and_names_the_layers_that_it_spares():
         result = outlast.sweep(Positions(), torch.randn(200, 6), on="activations", runs=4, jobs=SERIAL)
     assert result.scores[:, 0].mean() > 0.98 > 0.9 > result.scores[:, -1].mean()
     assert "no row for each input: places" in result.conclusion()
+    single = outlast.assess(Positions(), torch.randn(4, 6), on="activations", budget=20, jobs=SERIAL)
+    assert "no row for each input: places" in single.conclusion()
 
 
 def test_training_meets_fresh_faults_and_learns_through_them():

@@ -14,7 +14,6 @@ from outlast.campaigns.sampler import Sampler
 from outlast.campaigns.workload import Workload, campaign_arguments, transient_outputs
 from outlast.errors import InputError, require_count
 from outlast.evaluation.subject import data_in_words, model_in_words
-from outlast.faults.components import left_out
 from outlast.faults.kinds import Fault
 from outlast.faults.wear import Wear
 from outlast.faults.wording import fault_in_words
@@ -89,9 +88,9 @@ def assess(
     wear = Wear(fault, on, match=match, exclude=exclude)
     if wear.is_transient:
         outputs = transient_outputs(model, inputs, settled, wear)
-        groups, spared = outputs.layers, outputs.spared
+        groups, spared = outputs.layers, outputs.left_out
     else:
-        groups, spared = wear.groups(model), []
+        groups, spared = wear.groups(model), wear.left_out(model)
     population = Population(wear, groups)
     if exhaustive and population.is_random:
         raise InputError(f"{wear.fault} draws values at random, so it cannot be counted. Give a margin.")
@@ -108,7 +107,7 @@ def assess(
         "on": wear.on,
         "corrects": corrects(model),
         "detects": has_detectors(model),
-        "left_out": left_out(model, groups),
+        "left_out": spared,
         "match": wear.match,
         "exclude": wear.exclude,
         **({"exhaustive": True} if exhaustive else vars(goal)),
@@ -121,4 +120,4 @@ def assess(
         "changed_if": settled.changed_if,
         "seed": seed,
     }
-    return Assessment(findings, goal, spared, settings)
+    return Assessment(findings, goal, settings)

@@ -1,6 +1,5 @@
 """The answer of `assess`."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from outlast.campaigns.sampler import Findings
-from outlast.errors import listing
 from outlast.report.result import Result
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import complement, difference
@@ -43,10 +41,8 @@ class Assessment(Result):
 
     title = "Assessment"
 
-    def __init__(
-        self, findings: Findings, goal: Goal, spared: Sequence[str], settings: dict[str, Any]
-    ) -> None:
-        self._findings, self._spared, self.settings = findings, spared, settings
+    def __init__(self, findings: Findings, goal: Goal, settings: dict[str, Any]) -> None:
+        self._findings, self.settings = findings, settings
         self._is_protected = settings["corrects"] or settings["detects"]
         self.pairs = findings.pairs
         self.route = findings.route
@@ -160,8 +156,7 @@ class Assessment(Result):
             sentences.append(
                 f"The metric {settings['unused_metric']} cannot score single pairs, and has no part here."
             )
-        spared = f"These layers put out no row for each input, and were spared: {listing(self._spared)}."
-        return [*sentences, spared] if self._spared else sentences
+        return sentences
 
     def to_dict(self) -> dict[str, Any]:
         rates = {

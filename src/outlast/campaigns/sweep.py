@@ -18,7 +18,7 @@ from outlast.campaigns.workload import (
     transient_outputs,
     weight_bytes,
 )
-from outlast.errors import listing, require_between, require_count
+from outlast.errors import require_between, require_count
 from outlast.evaluation.loop import Damaged, follow
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.scorer import Scorer
@@ -101,7 +101,7 @@ def sweep(
     wear = Wear(fault, on, match=match, exclude=exclude)
     if wear.is_transient:
         outputs = transient_outputs(model, inputs, settled, wear)
-        groups, left_out, copies = outputs.calls, _spared(outputs.spared), batches.batch_size(inputs)
+        groups, left_out, copies = outputs.calls, outputs.left_out, batches.batch_size(inputs)
     else:
         groups, left_out, copies = wear.groups(model), wear.left_out(model), 1
     components = sum(map(wear.components_in, groups))
@@ -154,10 +154,6 @@ def sweep(
         else (scorer.worst, 1)
     )
     return Sweep(grid, scores, healthy, bounds, settings)
-
-
-def _spared(layers: list[str]) -> str:
-    return f"Left out, as they put out no row for each input: {listing(layers)}." if layers else ""
 
 
 def _rate_name(wear: Wear) -> str:

@@ -33,6 +33,12 @@ class Activations:
     spared: list[str]
 
     @property
+    def left_out(self) -> str:
+        """A sentence on the layers that are spared, if any are."""
+        sentence = f"Left out, as they put out no row for each input: {listing(self.spared)}."
+        return sentence if self.spared else ""
+
+    @property
     def layers(self) -> list[Group]:
         """For each layer, the numbers that all its calls have."""
         least: dict[str, Group] = {}
