@@ -54,7 +54,7 @@ def protect(model: nn.Module, sites: Iterable[Site]) -> list[Store]:
 def unsealed(model: nn.Module) -> Iterator[None]:
     """Let a `with` block write to a hardened model's weights by hand. Optimisers do not need this.
 
-    Errors are corrected on the way in, and the new weights get their check bits on the way out.
+    Errors are corrected on the way in, and the new weights get their check bits and checksums on the way out.
 
     Args:
         model: A coded or guarded model, or a module that holds some. Any other is left as it is.
