@@ -59,6 +59,8 @@ from .jobs.jobs import Jobs as Jobs
 from .kernel.logistic import Logistic as Logistic
 from .life.lifetime import lifetime as lifetime
 from .life.strategies import Strategy as Strategy
+from .missions.mission import mission as mission
+from .missions.requirement import Requirement as Requirement
 from .papers.reproduce import reproduce as reproduce
 from .tasks.classification import Classification as Classification
 from .tasks.classification import MultiLabel as MultiLabel

@@ -8,12 +8,13 @@ import typer
 from outlast.cli.assess import assess, sweep
 from outlast.cli.harden import harden
 from outlast.cli.lifetime import lifetime
+from outlast.cli.mission import mission
 from outlast.cli.reproduce import reproduce
 from outlast.cli.terminal import tell
 from outlast.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (lifetime, assess, sweep, harden, reproduce):
+for command in (lifetime, mission, assess, sweep, harden, reproduce):
     app.command()(command)
 
 

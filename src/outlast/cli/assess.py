@@ -7,8 +7,7 @@ import typer
 
 from outlast.cli import options
 from outlast.cli.options import FAILURES, RUNNING, Running, Source, command, option, split_list
-from outlast.cli.run import Run
-from outlast.cli.terminal import tell
+from outlast.cli.run import Run, model_and_data
 from outlast.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,21 +38,12 @@ class CampaignOptions:
     ] = None
 
     def prepared(self, source: Source, running: Running) -> tuple[Run, dict[str, Any]]:
-        """The run, and the arguments that `assess` and `sweep` share.
-
-        With no model given, a small network is trained on some of the rows, to be tried on the others.
-        """
+        """The run, and the arguments that `assess` and `sweep` share."""
         from outlast.cli.patterns import shaped
 
         fault = shaped(self._fault(), self.burst, self.interleave, self.block)
-        dataset, model = source.load(request := source.request(self.prediction, self.tolerance))
-        run = Run(running, dataset, model)
-        if model is None:
-            from outlast.life.members import Untrained
-
-            training, dataset = dataset.split(seed=running.seed)
-            tell(f"No --model given: training a small network, to be tried on {len(dataset):,} other rows.")
-            model = Untrained(1).trained(training, running.seed, run.jobs)[0]
+        request = source.request(self.prediction, self.tolerance)
+        run, model, dataset = model_and_data(source, running, request)
         return run, {
             "model": model,
             "x": dataset.inputs,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from outlast.cli.options import Running
+from outlast.cli.options import Running, Source
 from outlast.cli.terminal import show, tell
 from outlast.errors import InputError
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from outlast.faults.schedule import Schedule
     from outlast.files.dataset import Dataset
     from outlast.report.result import Result
+    from outlast.tasks.choice import Request
 
 CHIP_FILE = "chip.csv"
 _TRAINED_HERE = "a small dense network, which Outlast trained on part of the data"
@@ -75,6 +76,21 @@ class Run:
         tell(f"Report: {self.folder / 'report.html'}")
         if model is not None:
             tell(f"Model: {self.folder / FILE_NAME}")
+
+
+def model_and_data(
+    source: Source, running: Running, request: Request, writes: Sequence[str] = ()
+) -> tuple[Run, nn.Module, Dataset]:
+    """With no model given, a small network is trained on some of the rows, to be tried on the others."""
+    dataset, model = source.load(request)
+    run = Run(running, dataset, model, writes)
+    if model is None:
+        from outlast.life.members import Untrained
+
+        training, dataset = dataset.split(seed=running.seed)
+        tell(f"No --model given: training a small network, to be tried on {len(dataset):,} other rows.")
+        model = Untrained(1).trained(training, running.seed, run.jobs)[0]
+    return run, model, dataset
 
 
 @contextmanager

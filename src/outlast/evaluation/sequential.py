@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from outlast.batches import Batch, Indices
 from outlast.evaluation.scorer import Measurement, Scorer
+from outlast.faults.wear import Seed
 from outlast.stats.rates import Floats
 
 type PredictRuns = Callable[[Indices, Batch], Any]  # Some runs' outputs for the same inputs, run after run.
 
-_FIRST_LOOK, _GROWTH = 128, 2
+_GROWTH = 2
 _ROWS_AFTER_THE_END = 256
 _STANDARD_ERRORS = 3
 # The variance allows for this many more rows that changed as much as any can. A look in which nothing has
@@ -28,8 +29,11 @@ class SequentialScores:
     much they have moved since, which varies far less than the errors do.
     """
 
-    def __init__(self, scorer: Scorer, runs: int, floor: float) -> None:
-        self._scorer, self._floor, self._rng = scorer, floor, np.random.default_rng(0)
+    def __init__(
+        self, scorer: Scorer, runs: int, floor: float, first_look: int = 128, seed: Seed = 0
+    ) -> None:
+        self._scorer, self._floor, self._rng = scorer, floor, np.random.default_rng(seed)
+        self._first_look, self.rows_scored = first_look, 0
         self._errors, self._heaviest = np.array([scorer.initial.errors] * runs), float(scorer.stakes.max())
 
     def measure(self, predict: PredictRuns, runs: Indices, has_ended: NDArray[np.bool_]) -> Floats:
@@ -38,7 +42,7 @@ class SequentialScores:
         scores, before = np.empty(len(runs)), 1 - self._errors.mean(1)[runs]
         moved, squares, unclear, seen = np.zeros(len(runs)), np.zeros(len(runs)), np.arange(len(runs)), 0
         while len(unclear):
-            wanted = max(_FIRST_LOOK, _GROWTH * seen)
+            wanted = max(self._first_look, _GROWTH * seen)
             rows, own = order[seen : total if wanted > 0.8 * total else wanted], runs[unclear]
             found = scorer.errors(partial(predict, own), rows, len(own))
             found = np.minimum(found, 4 * total)  # Enough to sink any score.
@@ -51,6 +55,7 @@ class SequentialScores:
             doubt = _STANDARD_ERRORS**2 * spread * (1 - seen / total) / seen**2
             goes_on = (np.square(scores - self._floor) < doubt) & ~(has_ended & (seen >= _ROWS_AFTER_THE_END))
             unclear = unclear[goes_on[unclear]]
+        self.rows_scored = seen
         return np.nan_to_num(scores, nan=scorer.worst).clip(scorer.worst, 1)
 
     def latest(self, run: int) -> Measurement:

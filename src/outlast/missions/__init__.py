@@ -1,0 +1,1 @@
+"""Whether a design meets a requirement under upsets."""
