@@ -13,9 +13,10 @@ from missions.flown import BURSTS, RATES, counted, flown
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--missions", type=int, default=400, help="To simulate, for the true figures.")
 parser.add_argument("--trials", type=int, default=20)
+parser.add_argument("--strategies", nargs="+", choices=RATES, default=RATES)
 options = parser.parse_args()
 torch.set_num_threads(1)
-for strategy in RATES:
+for strategy in options.strategies:
     for sizes in {1: 1}, BURSTS:
         trials = [counted(strategy, sizes, samples=256, seed=seed) for seed in range(options.trials)]
         upsets, first = trials[0]

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import outlast
 from outlast import InputError, Requirement, Strategy, Upsets
 from outlast.cli.mission import mission as command
+from outlast.hardening.memory import stores_of
 from outlast.missions.leaks import Leaks
 from outlast.stats.estimate import Estimate
 
@@ -38,6 +39,22 @@ def test_pairs_in_a_word_are_counted_as_poisson_gives_them(density):
     pairs = sum(each.numel() for each in network().parameters()) * (mean**2 / 2 - mean**3 / 3)
     assert leaks.expected(np.array([density])).sum() == pytest.approx(pairs, rel=0.03)
     assert leaks.stops_single_upsets
+
+
+@pytest.mark.parametrize("sizes", [{1: 1}, BURSTS])
+def test_every_drawn_pattern_gets_through_the_code(sizes):
+    coded, rng = run(Upsets(0), "secded")["secded"].model, np.random.default_rng(0)
+    leaks = Leaks(coded, outlast.Burst(sizes), 0, rng)
+    (expected,) = leaks.expected(np.array([1e-6]))
+    cells = leaks.draw(rng.multinomial(1, expected / expected.sum(), 60), rng)
+    found = []
+    for owner in range(60):
+        own = outlast.Schedule(cells[cells["injection"] == owner], [group.name for group in leaks.groups])
+        with outlast.damage(coded, own):
+            found.append((len(own), sum(store.errors()[1] for store in stores_of(coded))))
+    flips, lost = np.array(found).T
+    assert flips.min() >= 2
+    assert (lost > 0).mean() > 0.75  # Two upsets may undo each other, and three flips pass for one.
 
 
 @pytest.mark.parametrize(("interleave", "share"), [(1, 0.1), (2, 0)])

@@ -69,7 +69,7 @@ class _Region:
         intervals = math.ceil(upsets / (density * self.bits))
         count = rng.poisson(intervals * density * self.bits)
         cells = upsets_in(self.groups, burst, count, rng)
-        upset = cells["injection"]
+        upset = cells["injection"].copy()
         block, is_covered, is_bare = self._blocks(cells)
         key = (block * intervals + rng.integers(intervals, size=count)[upset])[is_covered]
         _, first, owner, errors = np.unique(key, return_index=True, return_inverse=True, return_counts=True)
