@@ -361,3 +361,12 @@ def test_healthy_values_are_freed_without_the_garbage_collector(monkeypatch):
         gc.enable()
     assert len(held) > 3
     assert max(held) == 0
+
+
+@pytest.mark.parametrize("code", ["secded", "spare-bits"])
+def test_a_corrected_flip_is_followed_through_the_decoder_and_runs_no_layer(code, monkeypatch):
+    model, x = mlp(), torch.randn(20, 6)
+    flips = outlast.Wear(outlast.BitFlip([30]), "links", outlast.Exactly(40))
+    coded = outlast.harden(model, x, flips, code, task="classification", runs=2, jobs=SERIAL).model
+    monkeypatch.delattr("outlast.campaigns.graph.injection.WeightInjector._rerun")
+    assert not outlast.replay(coded, x, flips.sample(coded), jobs=SERIAL).changed.any()

@@ -191,6 +191,7 @@ def test_a_frozen_model_that_squeezes_takes_every_strategy(members, blobs):
         def forward(self, x):
             return self.head(self.body(x)).squeeze()
 
+    torch.manual_seed(0)
     model, x = Squeezing().requires_grad_(False), blobs[0][:1026]
     found = lifetime(model, (x, model(x)), runs=2, horizon=1280)
     assert found.settings.reference == pytest.approx(1)

@@ -122,13 +122,13 @@ class Code:
         syndromes, tables = self.syndromes(values, checks), self._tables_on(values.device)
         flips, errors = (
             table.index_select(0, syndromes).view(-1)[: values.numel()].view(values.shape)
-            for table in (tables.flips, tables.errors)
+            for table in (tables.flips.squeeze(1), tables.errors.squeeze(1))
         )
         corrected, lost = (as_words(values) ^ flips).view(self.dtype), errors > self.layout.corrects
         if self.inline:
             # At the code's limit a worse error can pass for this one, and land on any exponent. Such a
             # repair stands only if it comes to less than 2.
-            lost |= (errors == self.layout.corrects) & ~(corrected.abs() < 2)
+            lost = lost | (errors == self.layout.corrects) & ~(corrected.abs() < 2)
         return corrected, lost
 
     def chance_misled(self, rate: float) -> float:
