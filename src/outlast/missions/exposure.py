@@ -94,6 +94,11 @@ class Look:
         ways = math.comb(exposure.members, exposure.needed)
         return float((ways * self._own().sum(1) ** exposure.needed + self._shared()).mean())
 
+    @property
+    def patterns(self) -> float:
+        """About the most that a state holds."""
+        return float(self._own().sum(1).max()) * self.exposure.members + 1
+
     def states(self, count: int, rng: np.random.Generator) -> list[Schedule]:
         """So many such states, each as the failures that it holds."""
         exposure, members, leaks = self.exposure, self.exposure.members, self.exposure.leaks

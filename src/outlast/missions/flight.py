@@ -1,5 +1,6 @@
 """A design's figures at a repair interval, and the search for the longest interval that will do."""
 
+import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -21,7 +22,8 @@ from outlast.stats.rates import Floats, bounded_mean, complement
 
 type Figures = dict[str, Estimate]
 
-_FIRST_ROUND, _TASKS_IN_A_ROUND, _MOST_IN_A_TASK = 16, 4, 512
+_FIRST_ROUND, _TASKS_IN_A_ROUND = 16, 4
+_STATES_IN_A_TASK, _PATTERNS_IN_A_TASK = 512, 2**20
 _WIDTH = 0.4  # Of an interval that is narrow enough, as a share of its value.
 _SEARCHES, _WORTH_TRYING, _SLACK = 3, 1.25, 0.9
 _SHORTEST_HOURS = 1 / 3600
@@ -129,11 +131,10 @@ class Flight:
 
     def _doubled(self, tally: Tally, seed: tuple[int, ...]) -> Tally:
         more = min(max(len(tally.wrong), _FIRST_ROUND), self.samples - len(tally.wrong))
-        parts = slices(more, min(-(-more // _TASKS_IN_A_ROUND), _MOST_IN_A_TASK))
-        hours = (
-            np.float64(tally.look.exposure.every).view(np.uint64).item()
-        )  # Other intervals, other samples.
-        tasks = [States(self.number, tally.look, p.stop - p.start, (*seed, hours, p.start)) for p in parts]
+        sizes = more / _TASKS_IN_A_ROUND, _STATES_IN_A_TASK, _PATTERNS_IN_A_TASK / tally.look.patterns
+        parts = slices(more, math.ceil(min(sizes)))
+        seed += float(tally.look.exposure.every).as_integer_ratio()  # Other intervals get other samples.
+        tasks = [States(self.number, tally.look, p.stop - p.start, (*seed, p.start)) for p in parts]
         found = self.pool.map(Bench.try_states, tasks, self.design.strategy.name)
         wrong, down = (np.concatenate([each[name] for each in found]) for name in ("wrong", "down"))
         return Tally(tally.look, np.append(tally.wrong, wrong), np.append(tally.down, down))

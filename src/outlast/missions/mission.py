@@ -119,9 +119,7 @@ def mission(
             figures = flight.figures(tallies)
             verdicts[design.strategy.name] = Verdict(
                 **figures,
-                false_alarms=share_of(own.false_alarms / len(workload), len(workload))
-                if design.has_detector and not design.answers_as_given
-                else Estimate(0, 0, 0),
+                false_alarms=_false_alarms(design, own),
                 silent_fit=parts["silent_fit"]["all"],
                 parts=parts,
                 limits=require.verdicts(figures) if require else {},
@@ -172,6 +170,13 @@ def _operations(model: nn.Module, inputs: Batch, task: Task) -> float:
         with FlopCounterMode(display=False) as counter:
             model_copy.run(batches.each(torch.clone, rows))
     return max(counter.get_total_flops() / batches.count(rows), weight_bytes(model))
+
+
+def _false_alarms(design: Design, healthy: Healthy) -> Estimate:
+    """A checksum never gives one."""
+    can_err = healthy.false_alarms or (design.has_detector and not design.answers_as_given)
+    rows = healthy.scorer.rows
+    return share_of(healthy.false_alarms / rows, rows) if can_err else Estimate(0, 0, 0)
 
 
 def _transient(
