@@ -61,8 +61,9 @@ def _through(node: Node, output: Value, sources: dict[Value, Edits]) -> Edits | 
     made = output.tensor
     if node.is_view:
         return first.seen_in(made, source.tensor) if source is node.args[0] else None
-    places = {aten.index.Tensor: [[source]], aten.index_select.default: [0, source]}.get(node.op)
-    table = node.args[0] if places == list(node.args[1:]) else None
+    places = [0, source] if node.op is aten.index_select.default else [[source]]
+    is_lookup = node.op in (aten.index.Tensor, aten.index_select.default) and list(node.args[1:]) == places
+    table = node.args[0] if is_lookup else None
     if not (node.is_elementwise or table) or "memory_format" in node.kwargs or table in sources:
         return None
     if any(v.tensor.shape != made.shape or not edit.index.equal(first.index) for v, edit in sources.items()):
