@@ -122,7 +122,7 @@ class Code:
         syndromes, tables = self.syndromes(values, checks), self._tables_on(values.device)
         flips, errors = (
             table.index_select(0, syndromes).view(-1)[: values.numel()].view(values.shape)
-            for table in (tables.flips.squeeze(1), tables.errors.squeeze(1))
+            for table in (tables.flips, tables.errors)
         )
         corrected, lost = (as_words(values) ^ flips).view(self.dtype), errors > self.layout.corrects
         if self.inline:
@@ -163,7 +163,8 @@ class Code:
             for pattern in combinations(singles, count):
                 syndrome = reduce(xor, (column for column, _ in pattern), 0)
                 flips[syndrome], errors[syndrome] = sum(flip for _, flip in pattern), count
-        return torch.from_numpy(flips.view(f"i{size}")), torch.from_numpy(errors)
+        # With one lane a lookup keeps its shape, which lets a campaign follow single words through it.
+        return torch.from_numpy(flips.view(f"i{size}")).squeeze(1), torch.from_numpy(errors).squeeze(1)
 
     def _flip(self, bit: int) -> int:
         """The bits of a block that change with this one: an unpacked sign fills its word."""
