@@ -79,13 +79,18 @@ class Upsets:
         """What one event does."""
         return Burst(self.sizes, self.interleave)
 
+    @property
+    def fit_per_bit(self) -> float:
+        """Events for each stored bit in 10⁹ hours."""
+        return self.per_bit_day * _FIT_DAYS
+
     def wear(self, hours: float) -> Wear:
         """The upsets in memory, for a horizon that stands for a mission. It leaves out `per_inference`.
 
         Args:
             hours: The length of the mission.
         """
-        return Wear(self.fault, on="memory", when=FIT(self.per_bit_day * _FIT_DAYS, hours))
+        return Wear(self.fault, on="memory", when=FIT(self.fit_per_bit, hours))
 
     def __str__(self) -> str:
         flips = {size: "1 bit" if size == 1 else f"{size} adjacent bits" for size in self.sizes}

@@ -21,7 +21,6 @@ from outlast.missions.leaks import Leaks, upsets_in
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import Floats, Sums, complement
 
-_FIT_DAYS = 1e9 / 24
 _PAIRS_IN_A_ROW, _IN_A_TASK = 32, 128  # Rows are shared, since each costs a pass of the healthy model.
 
 
@@ -70,7 +69,7 @@ class SingleUpsets:
             silent[harmful] = np.concatenate([each["silent"] for each in found])
         everything = np.ones(len(silent))
         bits = np.append(self.bits, self.bits.sum())
-        fit = bits * self.upsets.per_bit_day * _FIT_DAYS
+        fit = bits * self.upsets.fit_per_bit
         if is_plain or is_sealed:
             coverage = [Estimate(*[float(is_sealed)] * 3)] * len(bits)
         else:
