@@ -179,8 +179,17 @@ def test_a_language_model_of_any_name_has_the_perplexity_of_its_own_loss():
 
     model, labels = bert(Captioner, is_decoder=True), TEXT["input_ids"].where(REAL, -100)
     assert outlast.evaluate(model, (TEXT, labels)).task == "NextToken"
-    score = outlast.evaluate(model, (TEXT, labels), outlast.NextToken(metric=Perplexity()))
-    assert score.value == pytest.approx(-model(**TEXT, labels=labels).loss.exp().item(), rel=1e-4)
+    wanted = pytest.approx(-model(**TEXT, labels=labels).loss.exp().item(), rel=1e-4)
+    for metric in Perplexity(), "perplexity":
+        assert outlast.evaluate(model, (TEXT, labels), outlast.NextToken(metric=metric)).value == wanted
+
+
+def test_perplexity_needs_no_labels_and_is_bounded():
+    model, task = bert(transformers.BertLMHeadModel, is_decoder=True), outlast.NextToken(metric="perplexity")
+    healthy = model(**TEXT, labels=TEXT["input_ids"].where(REAL, -100)).loss.exp().item()
+    fault = outlast.BitFlip([30])
+    scores = outlast.sweep(model, TEXT, fault, rates=[0, 0.5], runs=2, task=task, jobs=JOBS).summary()["mean"]
+    assert scores.tolist() == pytest.approx([-healthy, -1e6], rel=1e-4)
 
 
 def test_an_encoder_decoders_labels_are_not_shifted():

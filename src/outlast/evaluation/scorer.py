@@ -60,22 +60,24 @@ class Scorer:
         self._batch_size = batches.batch_size(inputs)
         first = next(healthy := self._healthy(predict, may_be_damaged))
         self.sample = batches.take(first[1], slice(2))  # It tells one model from another.
-        if task.has_metric:
-            row_bytes = sum(each[:1].nbytes for each in batches.tensors(self.sample))
-            require_memory(f"the model's outputs on {self.rows:,} rows", 4 * row_bytes * self.rows)
-        kept, targets = [], []
-        for batch, outputs in chain([first], healthy):
+        given = None if labels is None else task.targets(inputs, self.sample, labels)
+        found, targets, kept = [], [], []
+        for rows, outputs in chain([first], healthy):
             require_shaped_like(self.sample, outputs)
-            kept.append(outputs if task.has_metric else task.answers(outputs))
-            if labels is None:
-                targets.append(task.targets(batch, outputs, None))
-        whole = batches.concatenate(kept)
-        self.targets = batches.concatenate(targets) if targets else task.targets(inputs, self.sample, labels)
-        answers = task.answers(whole) if task.has_metric else whole
+            found.append(task.answers(outputs))
+            batch = batches.take(inputs, rows)
+            targets.append(task.targets(batch, outputs, None) if given is None else batches.take(given, rows))
+            if task.has_metric:
+                kept.append(task.kept(outputs, targets[-1]))
+            if len(kept) == 1:
+                row_bytes = sum(each[:1].nbytes for each in batches.tensors(kept[0]))
+                require_memory(f"the model's outputs on {self.rows:,} rows", 4 * row_bytes * self.rows)
+        answers, self.targets = batches.concatenate(found), batches.concatenate(targets)
         self.task = task.fitted(self.targets, answers, DISAGREEMENT if labels is None else drop)
         self.name = self.task.score_name(labelled=labels is not None)
 
         if task.has_metric:
+            whole = batches.concatenate(kept)
             self.constant, self.worst = self._chance_and_worst(whole, drop)
             self.healthy = self._kept(self._by_metric(whole))
             if not (may_be_damaged or math.isfinite(self.healthy.score)):
@@ -104,8 +106,8 @@ class Scorer:
         """The score on all rows."""
         parts = batches.slices(self.rows, self._batch_size)
         if self.task.has_metric:
-            outputs = batches.concatenate([self._outputs(predict, rows) for rows in parts])
-            return self._by_metric(outputs)
+            kept = [self.task.kept(self._outputs(predict, k), batches.take(self.targets, k)) for k in parts]
+            return self._by_metric(batches.concatenate(kept))
         return self.measurement(np.hstack([self._errors(predict, rows) for rows in parts])[0])
 
     def errors(self, predict: Predict, rows: Indices, runs: int) -> Floats:
@@ -134,12 +136,12 @@ class Scorer:
         rows = self.rows**2 / (self.stakes @ self.stakes) if is_sure else value * (1 - value) / variance
         return share_of(value, float(rows))
 
-    def _healthy(self, predict: Predict, may_be_damaged: bool) -> Iterator[tuple[Batch, Any]]:
-        for batch in batches.split(self.inputs):
-            outputs = predict(batch)
+    def _healthy(self, predict: Predict, may_be_damaged: bool) -> Iterator[tuple[slice, Any]]:
+        for rows in batches.slices(self.rows, self._batch_size):
+            outputs = predict(batches.take(self.inputs, rows))
             if not (may_be_damaged or finite_rows(outputs).all()):
                 raise InputError("The healthy model gives NaN or infinity, so no fault can be blamed.")
-            yield batch, outputs
+            yield rows, outputs
 
     def _outputs(self, predict: Predict, rows: Any) -> Any:
         require_shaped_like(self.sample, outputs := predict(batches.take(self.inputs, rows)))
@@ -152,6 +154,8 @@ class Scorer:
 
     def _chance_and_worst(self, outputs: Any, drop: float) -> tuple[float, float]:
         """The metric when each row gets another's output, and what a row that is not finite counts as."""
+        if (known := self.task.chance) is not None:
+            return known, known
         rows = finite_rows(outputs).nonzero()[:, 0]
         if not len(rows):
             return -math.inf, -math.inf

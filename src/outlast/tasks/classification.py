@@ -13,6 +13,8 @@ from outlast.tasks.classes import Classes
 from outlast.tasks.padding import UNLABELLED
 from outlast.tasks.task import Task
 
+_MOST_PERPLEXED = 1e6  # More than any blind guess is. A bound keeps one overflow from swamping a mean.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Classes):
@@ -109,12 +111,25 @@ class NextToken(Classes):
     are shifted here.
 
     Args:
+        metric: As for `Classification`, or "perplexity". That is negated, so that higher is better, and
+            stops at a million. With no labels it is that of the `input_ids`.
         last: Judge only the token that follows the whole prompt. Targets are then one token to a row.
 
     The other arguments are those of `Classification`.
+
+    >>> import outlast, torch
+    >>> undecided, text = torch.zeros(2, 3, 8), torch.tensor([[1, 2, 3], [4, 5, 6]])
+    >>> task = outlast.NextToken(metric="perplexity")
+    >>> round(outlast.evaluate(torch.nn.Identity(), (undecided, text), task).value, 3)
+    -8.0
     """
 
     last: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.metric, str) and self.metric == "perplexity":
+            vars(self)["metric"] = _negative_perplexity
+        super().__post_init__()
 
     def by_class(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -131,10 +146,30 @@ class NextToken(Classes):
         return outputs[torch.arange(len(outputs), device=last.device), last]
 
     def targets(self, inputs: Batch, outputs: Tensor, labels: Any) -> Tensor:
+        if labels is None and self._is_perplexity:
+            labels = inputs.get("input_ids") if isinstance(inputs, dict) else inputs
+            if self.last or not isinstance(labels, Tensor) or labels.is_floating_point():
+                raise InputError("Perplexity needs the tokens that follow. Pass them as the labels.")
         text = super().targets(inputs, outputs, labels)
         if labels is None or self.last:
             return text
         return self.without_padding(F.pad(text[:, 1:], (0, 1), value=UNLABELLED), inputs, outputs)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> float:
+        return (_negative_perplexity if self._is_perplexity else super().score)(outputs, targets)
+
+    def kept(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if not self._is_perplexity:
+            return outputs
+        logits = self._logits(outputs).flatten(end_dim=-2)
+        return F.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
+
+    @property
+    def chance(self) -> float | None:
+        return -_MOST_PERPLEXED if self._is_perplexity else None
+
+    def score_name(self, labelled: bool) -> str:
+        return "negative perplexity" if self._is_perplexity else super().score_name(labelled)
 
     @property
     def changed_if(self) -> str:
@@ -143,3 +178,12 @@ class NextToken(Classes):
     @property
     def ranks_last_axis(self) -> bool:
         return True
+
+    @property
+    def _is_perplexity(self) -> bool:
+        return self.metric is _negative_perplexity
+
+
+def _negative_perplexity(losses: Tensor, targets: Tensor) -> float:
+    """From each token's cross-entropy."""
+    return -min(float(losses[targets != UNLABELLED].cpu().double().mean().exp()), _MOST_PERPLEXED)

@@ -102,6 +102,9 @@ class Heads(Task):
     def constant_score(self, targets: Named) -> float:
         return fmean(self._each("constant_score", targets).values())
 
+    def kept(self, outputs: Named, targets: Named) -> Named:
+        return self._each("kept", outputs, targets) if self.metric is None else outputs
+
     def score(self, outputs: Named, targets: Named) -> float:
         if self.metric is None and self.has_metric:
             return fmean(self._each("score", outputs, targets).values())

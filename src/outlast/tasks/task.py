@@ -127,8 +127,17 @@ class Task(ABC):
         """The score of the best answer that ignores the input."""
         return 0.0
 
+    def kept(self, outputs: Any, targets: Any) -> Any:
+        """What a metric needs of some rows' outputs, which is held until all rows have run."""
+        return outputs
+
+    @property
+    def chance(self) -> float | None:
+        """The metric of no usable answer. If it is not known, rows are given each other's outputs."""
+        return None
+
     def score(self, outputs: Any, targets: Any) -> float:
-        """The score of all rows at once."""
+        """The score of all rows at once, from what was `kept` of their outputs."""
         if self.metric is not None:
             return metric_value(self.metric, outputs, targets)
         return max(1 - float(self.errors(self.answers(outputs), targets).mean()), self.worst)
