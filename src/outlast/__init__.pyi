@@ -37,6 +37,7 @@ from .files.saved import save as save
 from .hardening.checks import CheckActivations as CheckActivations
 from .hardening.checks import CheckProducts as CheckProducts
 from .hardening.checksum import Checksum as Checksum
+from .hardening.codes import Dec as Dec
 from .hardening.codes import Secded as Secded
 from .hardening.codes import SpareBits as SpareBits
 from .hardening.guards import GuardActivations as GuardActivations

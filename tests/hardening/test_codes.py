@@ -115,3 +115,21 @@ def test_a_block_of_eight_bytes_corrects_any_one_error_and_detects_any_two(count
     assert (lost == (count == 2)).all()
     assert count == 2 or (corrected == block).all()
     assert len(find_errors(code, struck[:, :8], struck[:, 8])) == len(patterns)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32, torch.int64])
+def test_dec_corrects_any_two_errors_and_any_run_of_six(dtype):
+    code, raw = code_for("dec", dtype), np.random.default_rng(0).integers(256, size=24, dtype=np.uint8)
+    block = torch.from_numpy(raw).view(dtype)
+    checks = code.remainder(block).to(torch.int16).numpy().view(np.uint8)
+    runs = [range(first, first + size) for size in (1, 3, 4, 5, 6) for first in range(209 - size)]
+    patterns = [*combinations(range(208), 2), *runs]
+    struck = np.tile(np.unpackbits(np.append(checks, raw), bitorder="little"), (len(patterns), 1))
+    for own, pattern in zip(struck, patterns, strict=True):
+        own[list(pattern)] ^= 1
+    struck = torch.from_numpy(np.packbits(struck, axis=1, bitorder="little"))
+    words, checks = struck[:, 2:].contiguous().view(dtype), struck[:, :2].flatten().view(torch.int16)
+    corrected, lost = code.correct(words, checks)
+    assert not lost.any()
+    assert (corrected.view(torch.uint8) == block.view(torch.uint8)).all()
+    assert len(find_errors(code, words, checks)) == len(patterns)

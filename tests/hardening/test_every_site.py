@@ -51,7 +51,7 @@ def test_no_single_flip_in_the_raw_bytes_changes_an_output(name):
 
 
 @every_format
-@pytest.mark.parametrize("methods", ["secded", "secded+guard-weights"])
+@pytest.mark.parametrize("methods", ["dec", "secded+guard-weights"])
 @torch.no_grad()
 def test_a_flip_in_any_tensor_is_corrected_counted_and_scrubbed_away(name, methods):
     model, x = tough(name, methods)
@@ -78,7 +78,7 @@ def test_decoding_every_block_gives_what_picking_out_the_errors_gives(name, monk
 
 @every_format
 def test_every_kind_of_copy_keeps_its_code(name, tmp_path):
-    model, x = tough(name, "secded+guard-weights")
+    model, x = tough(name, "dec" if name in ("float32", "int4") else "secded+guard-weights")
     sites = outlast.inventory(built(name)[0]).itertuples()
     struck = flips(*((site.tensor, 0, site.bits // site.numbers - 2) for site in sites))
     assert describe(copy.copy(model)) == describe(model)

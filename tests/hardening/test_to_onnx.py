@@ -22,10 +22,10 @@ def run(proto, x, **overrides):
     return torch.tensor(session.run(None, {session.get_inputs()[0].name: x.numpy(), **overrides})[0])
 
 
-def flipped(array, mask):
+def flipped(array, mask, step=8):
     """With bits of every eighth byte flipped: one error to a number, or to a block of narrow ones."""
     array = array.copy()
-    array.reshape(-1).view(np.uint8)[array.itemsize - 1 :: 8] ^= mask
+    array.reshape(-1).view(np.uint8)[array.itemsize - 1 :: step] ^= mask
     return array
 
 
@@ -33,6 +33,7 @@ def flipped(array, mask):
     ("name", "methods"),
     [
         ("float32", "secded"),
+        ("float32", "dec"),
         ("float16", "spare-bits+guard-weights"),
         ("int8 by PT2E", "secded"),
         ("uint8", "secded+guard-weights"),
@@ -47,12 +48,13 @@ def test_the_file_corrects_its_initialisers_in_every_pass(name, methods, tmp_pat
     initialisers = {each.name.removeprefix("model."): each for each in proto.graph.initializer}
     names = [name for name in outlast.inventory(model)["tensor"] if "tracked" not in name]
     arrays = {name: onnx.numpy_helper.to_array(initialisers[name]) for name in names}
+    struck = partial(flipped, step=16 if methods == "dec" else 8)
 
-    close(run(proto, x, **{initialisers[name].name: flipped(arrays[name], 0x40) for name in names}), healthy)
+    close(run(proto, x, **{initialisers[name].name: struck(arrays[name], 0x40) for name in names}), healthy)
     for mask in (0x40, 0x60):  # Correctable, and then past that.
         for name in names:
-            initialisers[name].raw_data = flipped(arrays[name], mask).tobytes()
-            tough.state_dict()[name].data.copy_(torch.tensor(flipped(arrays[name], mask)))
+            initialisers[name].raw_data = struck(arrays[name], mask).tobytes()
+            tough.state_dict()[name].data.copy_(torch.tensor(struck(arrays[name], mask)))
         close(run(proto, x), healthy if mask == 0x40 else predict(tough, x))
 
 

@@ -11,7 +11,7 @@ from outlast.errors import InputError
 
 _METHODS = (
     "In order, with commas between: resample, retrain, guard-weights, guard-activations, spare-bits, secded, "
-    "scrub, checksum, check-activations, check-products. "
+    "dec, scrub, checksum, check-activations, check-products. "
     "By default, the best of those that suit the failures."
 )
 _LAYERS = "Harden only tensors so named. May be repeated."

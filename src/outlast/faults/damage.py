@@ -19,7 +19,7 @@ from outlast.faults.hooks import GlobalHook, InertInCopies
 from outlast.faults.outputs import OutputFaults
 from outlast.faults.records import Hits, Target
 from outlast.faults.schedule import Schedule
-from outlast.faults.sites import CHECK_BITS, Site, Sites, sites_of
+from outlast.faults.sites import BLOCK_BYTES, CHECK_BITS, Site, Sites, sites_of
 from outlast.faults.targets import locate
 from outlast.faults.weights import WeightFaults
 from outlast.faults.words import as_words
@@ -227,7 +227,7 @@ def _backups(weights: Sequence[WeightFaults], sites: Sites) -> Iterator[WeightFa
     for name in dict.fromkeys(name.removesuffix(CHECK_BITS) for name in struck):
         if (words := sites.get(name)) and (checks := sites.get(name + CHECK_BITS)):
             size = words.tensor.numel()
-            lanes = 1 if size == checks.size else 8 // words.tensor.itemsize  # Words to a check byte.
+            lanes = 1 if size == checks.size else BLOCK_BYTES[checks.tensor.dtype] // words.tensor.itemsize
             on_words, on_checks = (struck.get(each.name, Hits(0)) for each in (words, checks))
             times = np.concatenate([on_words["time"], on_checks["time"]])
             blocks = np.concatenate([on_words["index"] // lanes, on_checks["index"]])

@@ -13,6 +13,7 @@ from outlast.errors import InputError, listing
 from outlast.faults.formats import NumberFormat
 
 CHECK_BITS = "_ecc"
+BLOCK_BYTES = {torch.int8: 8, torch.int16: 24}  # What a check word guards, if that is more than one number.
 
 type Sites = dict[str, Site]
 type Finder = Callable[[Any, Sites], Sites]

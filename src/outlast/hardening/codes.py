@@ -16,7 +16,9 @@ from outlast.hardening.stores import LEARNT
 _STATISTICS = ("running_mean", "running_var")
 
 
-class _Coding(Method):
+class Coding(Method):
+    """A method that gives each tensor a code."""
+
     reads_rows = False
 
     @abstractmethod
@@ -24,7 +26,10 @@ class _Coding(Method):
         """The code for each site."""
 
     def apply(self, model: nn.Module, context: Context) -> None:
-        codes = self.codes(sites := context.sites(model))
+        self._encode(model, context.sites(model))
+
+    def _encode(self, model: nn.Module, sites: list[Site]) -> None:
+        codes = self.codes(sites)
         stores = protect(model, sites)
         if coded := [site.name for site, store in zip(sites, stores, strict=True) if store.code is not None]:
             raise InputError(f"A weight takes one code, and these already have one: {listing(coded)}.")
@@ -34,7 +39,7 @@ class _Coding(Method):
 
 
 @dataclass(frozen=True)
-class SpareBits(_Coding):
+class SpareBits(Coding):
     """Spend each weight's lowest mantissa bits on guarding its sign and exponent, at no extra storage.
 
     A float32 keeps 11 bits of mantissa. A Golay code in the other 12 corrects three errors among the bits
@@ -52,7 +57,7 @@ class SpareBits(_Coding):
 
 
 @dataclass(frozen=True)
-class Secded(_Coding):
+class Secded(Coding):
     """Correct one error in each number, and detect two. The numbers keep every bit.
 
     Each number's check bits take a byte, in an int8 tensor whose name ends in `_ecc`. Numbers of 8 bits or
@@ -63,6 +68,37 @@ class Secded(_Coding):
 
     def codes(self, sites: list[Site]) -> list[Code]:
         return [_code(self.name, site) for site in sites]
+
+
+@dataclass(frozen=True)
+class Dec(Coding):
+    """Correct two errors in each block of 24 bytes, or a burst of up to six adjacent bits. Adds a twelfth.
+
+    The numbers keep every bit. Each block has two bytes in an int16 tensor whose name ends in `_ecc`.
+    """
+
+    name = "dec"
+
+    def codes(self, sites: list[Site]) -> list[Code]:
+        return [_code(self.name, site) for site in sites]
+
+
+@dataclass(frozen=True)
+class ChosenCodes(Coding):
+    """Each of some tensors under a code of its own, as `mission` chooses them for a budget."""
+
+    by_tensor: tuple[tuple[str, str], ...]
+
+    def label(self) -> str:
+        return "budget"
+
+    def apply(self, model: nn.Module, context: Context) -> None:
+        names = dict(self.by_tensor)
+        self._encode(model, [site for site in context.sites(model) if site.name in names])
+
+    def codes(self, sites: list[Site]) -> list[Code]:
+        names = dict(self.by_tensor)
+        return [_code(names[site.name], site) for site in sites]
 
 
 def has_spare_bits(site: Site) -> bool:

@@ -102,7 +102,7 @@ def _supply_check_bits(module: nn.Module, state: dict[str, Any], prefix: str, *_
                 and key + store.check_suffix not in state
             ):
                 numbers = store.part_of(state[key]).detach().to(store.code.dtype)
-                state[key + store.check_suffix] = store.code.remainder(numbers).to(torch.int8)
+                state[key + store.check_suffix] = store.code.remainder(numbers).to(store.code.check_dtype)
 
 
 def _seal_plain_weights(model: nn.Module, _: object) -> None:

@@ -38,7 +38,9 @@ class Scrub(Method):
     def apply(self, model: nn.Module, context: Context) -> None:
         coded = [store for store in protect(model, context.sites(model)) if store.code is not None]
         if not coded:
-            raise InputError("Scrubbing needs a code to correct with: put spare-bits or secded before it.")
+            raise InputError(
+                "Scrubbing needs a code to correct with: put spare-bits, secded or dec before it."
+            )
         every = self.every or context.horizon / _DEFAULT_SCRUBS
         if not every < context.horizon:
             raise InputError("No scrub would fall within the horizon: pass a longer `horizon`, in inputs.")
@@ -70,10 +72,10 @@ def scrub(model: nn.Module) -> Scrubbed:
     reload the model to get it back. Narrow numbers that share their check bits count as one word.
 
     Args:
-        model: A model that was hardened with spare-bits or secded.
+        model: A model that was hardened with spare-bits, secded or dec.
     """
     if not (coded := [store for store in stores_of(model) if store.code is not None]):
-        raise InputError("The model has no code to scrub with. Harden it with spare-bits or secded.")
+        raise InputError("The model has no code to scrub with. Harden it with spare-bits, secded or dec.")
     return Scrubbed(*map(sum, zip(*map(_scrub, coded), strict=True)))
 
 

@@ -227,7 +227,7 @@ class Store:
         return index, *self.code.correct(_taken(stored, index), _taken(self.checks, blocks))
 
     def _add_checks(self, code: Code) -> None:
-        checks = self.words.new_zeros(_check_shape(code, self.words), dtype=torch.int8)
+        checks = self.words.new_zeros(_check_shape(code, self.words), dtype=code.check_dtype)
         parameter = nn.Parameter(checks, requires_grad=False)
         for module, name in self.places:
             if name in module._parameters:
@@ -242,7 +242,7 @@ class Store:
         if (checks := self.checks.detach()).is_contiguous() and self.can_inspect():
             blocks = self._unsound(stored)
             struck = _taken(stored, code.members(blocks, stored.numel()))
-            checks.view(-1).scatter_(0, blocks, code.remainder(struck).to(torch.int8))
+            checks.view(-1).scatter_(0, blocks, code.remainder(struck).to(code.check_dtype))
         else:
             checks.copy_(code.remainder(stored))
 

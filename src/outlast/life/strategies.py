@@ -112,7 +112,7 @@ class Strategy:
 
 
 SUITABLE_HARDENING = "harden"
-_MAY_CODE = {SUITABLE_HARDENING, "secded", "spare-bits"}
+_MAY_CODE = {SUITABLE_HARDENING, "secded", "dec", "spare-bits"}
 STRATEGIES: dict[str, dict[str, Any]] = {
     "single": {"members": 1, "copies": True},
     "tmr": {"members": 3, "copies": True, "judge": "median"},
