@@ -12,11 +12,13 @@ from outlast.errors import InputError, require_choice
 from outlast.heads import heads_of, is_from_transformers
 from outlast.tasks.classification import Classification, MultiLabel, NextToken, Segmentation
 from outlast.tasks.comparison import Comparison
+from outlast.tasks.generation import Generation, are_tokens
 from outlast.tasks.metrics import Metric
 from outlast.tasks.padding import UNLABELLED
 from outlast.tasks.regression import Regression
 from outlast.tasks.several import Heads
 from outlast.tasks.task import Task
+from outlast.tasks.writing import can_write
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
@@ -24,6 +26,7 @@ TASKS: dict[str, type[Task]] = {
     "regression": Regression,
     "segmentation": Segmentation,
     "next-token": NextToken,
+    "generation": Generation,
 }
 _PREDICTIONS: dict[str, Any] = {
     "class": "classification",
@@ -33,6 +36,7 @@ _PREDICTIONS: dict[str, Any] = {
 }
 # By the `problem_type` of a Hugging Face classifier's configuration.
 _PROBLEMS: dict[Any, type[Task]] = {"multi_label_classification": MultiLabel, "regression": Regression}
+_ANY_LENGTH = 4096  # For a module that decides for itself how many tokens to generate.
 
 type Prediction = str | Callable[[Tensor, Tensor], Tensor]
 type TaskLike = Task | str | Mapping[Any, Any] | Sequence[Any] | Request | None
@@ -94,6 +98,8 @@ class Request:
             task = default_task(model, output, labels, needs_labels)
         else:
             task = TASKS[self.task]()
+        if isinstance(task, Generation):
+            task = task.spelling_as(model)
         return task if self.metric is None else task.replaced(metric=self.metric)
 
 
@@ -128,6 +134,8 @@ def declared_task(model: nn.Module, output: Any) -> Task | None:
         # A wrapper may do anything to a pretrained model's output, unless it hands that on.
         if hasattr(module, "can_generate") and (module is member or is_from_transformers(output)):
             return _pretrained_task(module)
+        if can_write(module) and are_tokens(output):
+            return Generation(tokens=_ANY_LENGTH)
     return None
 
 

@@ -13,7 +13,7 @@ from outlast.cluster.cluster import first_member
 from outlast.errors import InputError, is_out_of_memory, listing
 from outlast.heads import heads_of
 from outlast.modules import evaluating, forward, in_mode, seeded
-from outlast.tasks.choice import Request
+from outlast.tasks.choice import TASKS, Request
 from outlast.tasks.task import Task
 
 
@@ -38,8 +38,9 @@ def settled_task(
 
 
 def runner(request: Request) -> Callable[[Any, Batch], Any]:
-    """How the model is to be called."""
-    return request.task.run if isinstance(request.task, Task) else forward
+    """How the model is to be tried out."""
+    task = TASKS[request.task]() if isinstance(request.task, str) else request.task
+    return forward if task is None else task.outline
 
 
 def on_few_rows[Found](attempt: Callable[[Batch], Found], inputs: Batch) -> Found:

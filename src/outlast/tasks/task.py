@@ -50,6 +50,10 @@ class Task(ABC):
         """Whatever the model returns for a batch."""
         return forward(model, inputs)
 
+    def outline(self, model: Callable[..., Any], inputs: Batch, in_full: bool = False) -> Any:
+        """`run`, for trying a model out: only the output's shape counts, and `in_full` every layer's."""
+        return self.run(model, inputs)
+
     def read(self, output: Any, inputs: Batch) -> Any:
         """That as a tensor, or a dict of them, with a row for each input, padded to a fixed shape."""
         heads = heads_of(output)
