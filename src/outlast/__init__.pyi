@@ -4,6 +4,8 @@ from .campaigns.replay import replay as replay
 from .campaigns.sweep import sweep as sweep
 from .cluster.cluster import Cluster as Cluster
 from .cluster.judges import Judge as Judge
+from .crossbars.crossbar import Crossbar as Crossbar
+from .crossbars.phase_change import PhaseChange as PhaseChange
 from .errors import InputError as InputError
 from .evaluation.evaluate import evaluate as evaluate
 from .faults.damage import damage as damage
@@ -40,6 +42,7 @@ from .hardening.checksum import Checksum as Checksum
 from .hardening.codes import Dec as Dec
 from .hardening.codes import Secded as Secded
 from .hardening.codes import SpareBits as SpareBits
+from .hardening.compensation.compensate import Compensate as Compensate
 from .hardening.guards import GuardActivations as GuardActivations
 from .hardening.guards import GuardWeights as GuardWeights
 from .hardening.harden import harden as harden

@@ -79,7 +79,7 @@ def test_the_scores_are_those_of_a_plain_loop():
         (DEAD, ["resample"]),
         (STUCK, ["resample", "resample(clip=2.0)"]),
         (Wear(Stuck(np.inf), when=Exactly(1)), ["guard-weights", "guard-weights+resample"]),
-        (STUCK.sample(problem()[0]), ["retrain"]),
+        (STUCK.sample(problem()[0]), ["compensate", "retrain"]),
     ],
 )
 def test_the_methods_tried_suit_the_wear(wear, recipes):

@@ -16,20 +16,24 @@ from outlast.faults.words import width
 # The kinds of site in each part of a model.
 PARTS = {
     "memory": ("weight", "bias", "gain", "buffer", "scale", "zero_point", "check"),
-    "links": ("weight",),
-    "weights": ("weight",),
+    "links": ("weight", "cell"),
+    "weights": ("weight", "cell"),
+    "cells": ("cell",),
     "biases": ("bias",),
     "gains": ("gain",),
-    "parameters": ("weight", "bias", "gain"),
+    "parameters": ("weight", "cell", "bias", "gain"),
     "buffers": ("buffer",),
     "scales": ("scale", "zero_point"),
     "nodes": ("node",),
 }
 _PLURALS = {kinds[0]: part for part, kinds in reversed(PARTS.items()) if len(kinds) == 1}
-_PLURALS |= {"scale": "scales", "zero_point": "zero points", "check": "check bits"}
+_PLURALS |= {"weight": "links", "scale": "scales", "zero_point": "zero points", "check": "check bits"}
+NO_BITS_IN_CELLS = (
+    "A crossbar's cells hold conductances, and have no bits. Use a fault such as stuck or noise."
+)
 
-# What pruning, weight norm and other parametrisations make a layer's weight from.
-_MAKINGS = re.compile(r"(?<![^.])(parametrizations\.weight\.original\d*|weight_(orig|[gv]))$")
+# What pruning, weight norm, other parametrisations and crossbars make a layer's weight from.
+_MAKINGS = re.compile(r"(?<![^.])(parametrizations\.weight\.original\d*|weight_(orig|[gv])|crossbar\.cells)$")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _UNIT_BY_UNIT = tuple(f"torch.nn.modules.{name}" for name in ("activation", "batchnorm", "dropout"))
 _MIX_UNITS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
@@ -167,7 +171,7 @@ def _groups(model: nn.Module, sites: Sites, kinds: set[str]) -> Iterator[tuple[l
         if guarded.kind in kinds and (site.size or site.format is None):
             names = list(dict.fromkeys(site.names + guarded.names))
             yield names, _stored_group(site)
-        if "node" in kinds and site.kind == "weight":
+        if "node" in kinds and site.kind in PARTS["links"]:
             for name in sorted({_MAKINGS.sub("weight", name) for name in site.names} - layers):
                 layers.add(name)
                 nodes = nodes_of(model, name) if site.format else None
@@ -181,7 +185,8 @@ def _stored_group(site: Site) -> Group | None:
     if (number := site.format) is None:
         return None
     in_a_word = 1 if site.kind == "check" else number.lanes * number.per_word  # Each guards another word.
-    return Group(site.name, "weight", site.size, number.bits, rows_in(site.tensor.shape), in_a_word)
+    bits = 0 if site.kind == "cell" else number.bits  # A conductance has none to strike.
+    return Group(site.name, "weight", site.size, bits, rows_in(site.tensor.shape), in_a_word)
 
 
 def fits(names: Iterable[str], patterns: Sequence[str]) -> bool:

@@ -64,14 +64,21 @@ class NumberFormat:
     def encode(self, values: Tensor) -> Tensor:
         """The bit patterns of the nearest numbers."""
         if self.bits == 8 * self.dtype.itemsize:
-            return as_words(stored_as(values, self.dtype)).long() & self._field
+            return as_words(stored_as(values, self.dtype)).long() & self.field
         least = -self.signed * 2 ** (self.bits - 1)
-        return values.round().clamp(least, least + self._field).long() & self._field
+        return values.round().clamp(least, least + self.field).long() & self.field
 
     def read(self, stored: Tensor, index: Tensor) -> Tensor:
         """The bit patterns of some of a tensor's numbers."""
         words = as_words(stored).take(index.to(stored.device) // self.per_word).cpu().long()
-        return words >> (index % self.per_word * self.bits) & self._field
+        return words >> (index % self.per_word * self.bits) & self.field
+
+    def write(self, stored: Tensor, index: Tensor, patterns: Tensor) -> None:
+        """Give some of a tensor's numbers, each named once, these bit patterns."""
+        flips = self._placed((self.read(stored, index) ^ patterns).numpy(), index.numpy())
+        by_word = torch.zeros(stored.numel(), dtype=torch.int64)
+        by_word.index_add_(0, index // self.per_word, torch.from_numpy(flips))
+        as_words(stored).bitwise_xor_(by_word.view(stored.shape).to(as_words(stored)))
 
     def on_words(self, hits: Hits, stored: Tensor) -> Hits:
         """Hits on numbers, as hits on the bits of the words that hold them.
@@ -86,7 +93,7 @@ class NumberFormat:
             new = self.encode(torch.tensor(scaled + hits["offset"])).numpy()
             moves = (gain != 0) & ((gain != 1) | (hits["offset"] != 0))
             masks["flip"] = masks["flip"] ^ np.where(moves, old.numpy() ^ new, 0)
-            masks["hold"] = np.where(gain == 0, self._field, masks["hold"])
+            masks["hold"] = np.where(gain == 0, self.field, masks["hold"])
             masks["held"] = np.where(gain == 0, new, masks["held"])
         on_words = Hits(len(hits))
         on_words["time"], on_words["index"] = hits.packed("time"), hits["index"] // self.per_word
@@ -95,7 +102,8 @@ class NumberFormat:
         return on_words
 
     @property
-    def _field(self) -> int:
+    def field(self) -> int:
+        """The pattern with all of a number's bits set."""
         return int(np.int64(-1)) if self.bits == 64 else (1 << self.bits) - 1
 
     def _placed(self, masks: Patterns, index: Patterns) -> Patterns:

@@ -26,7 +26,7 @@ class Site:
     """Stored numbers that a fault can strike.
 
     Args:
-        kind: "weight", "bias", "gain", "buffer", "scale", "zero_point" or "check".
+        kind: "weight", "cell", "bias", "gain", "buffer", "scale", "zero_point" or "check".
         tensor: The plain tensor that holds them, so that a write to it reaches the model.
         format: What its bits mean, or None if they are out of reach.
         holders: Each module that has the tensor, with the attribute's name there.

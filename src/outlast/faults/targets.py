@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from outlast.errors import InputError, listing
-from outlast.faults.components import nodes_of
+from outlast.faults.components import NO_BITS_IN_CELLS, nodes_of
 from outlast.faults.records import SITES, Hits, Target
 from outlast.faults.schedule import Schedule
 from outlast.faults.sites import Site, Sites, require_reach, sites_of
@@ -92,6 +92,13 @@ def _bound(site: Site, hits: Hits) -> Hits:
     assert number is not None
     require_inside(site.name, site.size, hits)
     require_width(site.name, number.bits, hits)
+    if site.kind == "cell":
+        if hits.uses("flip") or hits.uses("hold"):
+            raise InputError(NO_BITS_IN_CELLS)
+        # Its range is from 0 to 1 whatever was written, and a saturated cell is fully on.
+        peaks = hits.packed("peaks")
+        hits["offset"] = hits.packed("offset") + np.where(hits.packed("gain") == 0, abs(peaks), peaks)
+        hits["peaks"] = 0
     if any(map(hits.uses, ("gain", "peaks", "decay"))):
         zeros = site.zeros().cpu() if site.zeros else torch.zeros(())
         if hits.uses("decay") and (zeros.any() or not number.is_native):

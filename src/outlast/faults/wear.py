@@ -11,7 +11,7 @@ from torch import nn
 
 from outlast.batches import Indices
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
-from outlast.faults.components import PARTS, Group, left_out, select
+from outlast.faults.components import NO_BITS_IN_CELLS, PARTS, Group, left_out, select
 from outlast.faults.kinds import PRESETS, Fault, as_fault
 from outlast.faults.patterns import Pattern
 from outlast.faults.records import FailureColumns
@@ -33,10 +33,10 @@ class Wear:
 
     Args:
         fault: A `Fault`, or a preset's name such as "dead", "stuck" or "bitflip".
-        on: "memory" (all that is stored), "links" (or "weights"), "biases", "gains", "parameters" (those
-            three), "buffers", "scales", "nodes", or several. By default a bit fault strikes memory, and
-            any other links. "activations" goes alone, and is transient: `when` then gives the faults that
-            each input meets, in `sweep` or under `Resampled`.
+        on: "memory" (all stored bits), "links" (or "weights"), "biases", "gains", "parameters" (those
+            three), "buffers", "scales", "cells" (the links on a crossbar), "nodes", or several. By default a
+            bit fault strikes memory, and any other links. "activations" goes alone, and is transient: `when`
+            then gives the faults that each input meets, in `sweep` or under `Resampled`.
         when: A `Timing`. Calls that choose their own rates, such as `sweep`, need none.
         match: Only tensors whose state-dict names fit these patterns, with `*` and `?`. A module's name
             covers all that it holds.
@@ -104,7 +104,9 @@ class Wear:
 
     def among(self, groups: Sequence[Group]) -> list[Group]:
         """Those of some groups that have bits for this wear to strike."""
-        self.fault.positions(max(group.width for group in groups))  # Refuses a bit that none of them has.
+        if not (widest := max(group.width for group in groups)) and self.fault.positions(64):
+            raise InputError(NO_BITS_IN_CELLS)
+        self.fault.positions(widest or 64)  # Refuses a bit that none of them has.
         return [group for group in groups if self.components_in(group)]
 
     def positions(self, group: Group) -> tuple[int, ...] | None:

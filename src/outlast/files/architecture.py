@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from outlast.copying import copied
+from outlast.crossbars.layers import connect, plain_class
 from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import SCHEMA_ATTRIBUTE
@@ -88,7 +89,7 @@ class ArchitectureWriter:
             return self._module(nn.Module().train(module.training))
         if not _hooks(module) and not _has_own_forward(module) and (routine := routine_of(module)):
             return self._graph_module(module, routine)
-        kind, attributes = type(module), {}
+        kind, attributes = plain_class(module), {}
         is_whole = _trusted_class(kind.__module__, kind.__name__) is kind and not _hooks(module)
         for name, value in vars(module).items():
             try:
@@ -177,6 +178,7 @@ class ArchitectureReader:
         for name, described in description.items():
             if isinstance(module := self._modules[name], fx.GraphModule) and "graph" in described:
                 module.graph = graph_of(self._value(described["graph"]), module)
+        connect(self._modules[""])
         return self._modules[""]
 
     def _value(self, described: Any) -> Any:

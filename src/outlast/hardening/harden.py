@@ -15,6 +15,7 @@ from outlast.faults.sites import sites_of, stored
 from outlast.faults.targets import locate
 from outlast.faults.wear import Wear
 from outlast.hardening.choosing import choose
+from outlast.hardening.compensation.compensate import Compensate
 from outlast.hardening.description import storage_bytes
 from outlast.hardening.learning import Retrain
 from outlast.hardening.memory import stores_of
@@ -107,7 +108,7 @@ def harden(
     else:
         choosing = scorer_for(model, scorer.task, split.validation)
         recipe, hardened, tried = choose(model, recipes, context, choosing, runs, jobs)
-    if any(isinstance(method, Retrain) for method in recipe):
+    if any(isinstance(method, Retrain | Compensate) for method in recipe):
         context = replace(context, wear=chip)
 
     outcomes = compare([model, hardened] if recipe else [model], scorer, context, runs, jobs, "Scoring")

@@ -36,9 +36,10 @@ class Context:
         return wear if isinstance(wear, Schedule) else wear.sample(model, self.horizon, [self.seed, 0])
 
     def sites(self, model: nn.Module) -> list[Site]:
-        """All that the chosen layers store, each once, apart from check bits."""
+        """All that the chosen layers store, each once, apart from check bits and a crossbar's cells."""
         sites = sites_of(model)
         chosen = [site for site in self.chosen(sites) if site.size or site.format is None]
+        chosen = [site for site in chosen if site.kind != "cell"]
         if unreachable := [site.name for site in chosen if not _can_be_decoded(site, sites)]:
             raise InputError(
                 f"Cannot protect {listing(unreachable)}: they are packed by torch.ao, sparse, or share "

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from outlast.copying import copied
+from outlast.crossbars.layers import tiles_of
 from outlast.errors import InputError, listing, require_between, require_choice, require_count
 from outlast.faults.kinds import as_hits
 from outlast.faults.records import SITES, Failures, blank_failures
@@ -19,6 +20,7 @@ from outlast.faults.words import peak
 from outlast.hardening.checks import CheckActivations as CheckActivations
 from outlast.hardening.checksum import Checksum as Checksum
 from outlast.hardening.codes import Secded, SpareBits, has_spare_bits
+from outlast.hardening.compensation.compensate import Compensate
 from outlast.hardening.cyclic import Code
 from outlast.hardening.detectors import renew_detectors
 from outlast.hardening.guards import GuardActivations, GuardWeights, can_be_guarded
@@ -34,6 +36,7 @@ type Methods = str | Method | Sequence[str | Method]
 type Recipe = tuple[Method, ...]
 
 _MISLED_WORDS = 0.01  # In a mission.
+_MOST_RETRAINED = 10**6  # Parameters. Beyond that, `retrain` takes hours where `compensate` takes a minute.
 
 
 def applied(model: nn.Module, recipe: Recipe, context: Context) -> nn.Module:
@@ -42,6 +45,8 @@ def applied(model: nn.Module, recipe: Recipe, context: Context) -> nn.Module:
         model = copied(model)
         for method in recipe:
             method.apply(model, context)
+            for tiles in tiles_of(model).values():
+                tiles.round()
             renew_detectors(model)
     model.zero_grad()
     return model
@@ -96,6 +101,10 @@ def candidates(model: nn.Module, context: Context) -> list[Recipe]:
         guards += (GuardWeights(),)
     guards += (GuardActivations(),) if (unbounded & ~in_weights).any() else ()
     recipes: list[Recipe] = [guards] if guards else []
+    if isinstance(context.wear, Schedule) and _can_compensate(model, context):
+        recipes.append((Compensate(),))
+        if tiles_of(model) or sum(map(torch.numel, context.parameters(model).values())) > _MOST_RETRAINED:
+            return [*_coded(model, context, guards), *recipes] if in_bits.all() else recipes
     if in_bits.all():
         return [*_coded(model, context, guards), *recipes] if in_weights.any() else recipes
     if not context.parameters(model):
@@ -104,6 +113,12 @@ def candidates(model: nn.Module, context: Context) -> list[Recipe]:
         return [*recipes, (*guards, Retrain())]
     clips = (None, 2.0) if (hits["peaks"] != 0)[in_weights].any() else (None,)
     return [*recipes, *((*guards, Resample(clip)) for clip in clips)]
+
+
+def _can_compensate(model: nn.Module, context: Context) -> bool:
+    """Whether the chosen layers have stuck weights, or a crossbar, and no code or guard."""
+    holders = {} if stores_of(model) else Compensate().holders(model, context)
+    return any(holder.is_weight for holder in holders.values())
 
 
 def _coded(model: nn.Module, context: Context, guards: Recipe) -> list[Recipe]:

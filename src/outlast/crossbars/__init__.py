@@ -1,0 +1,1 @@
+"""Models as an analog chip holds them."""

@@ -1,0 +1,1 @@
+"""Choosing what to write into a chip whose faults are known."""

@@ -1,0 +1,62 @@
+"""Forward passes that wait before a layer, so that all batches reach it before it is solved.
+
+Each runs in a thread, which only keeps its place: one thread runs at a time.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from queue import SimpleQueue
+from threading import Thread
+
+import torch
+from torch import Tensor
+
+from outlast.hardening.compensation.products import Product, Products
+
+
+class Pass:
+    """One batch on its way through a model, whose `stored` tensors are watched."""
+
+    def __init__(self, run: Callable[[], object], stored: Mapping[str, Tensor]) -> None:
+        self._run, self._stored = run, stored
+        self._thread: Thread | None = None
+        self._goals: SimpleQueue[Hashable] = SimpleQueue()
+        self._reports: SimpleQueue[Product | BaseException | None] = SimpleQueue()
+
+    def until(self, key: Hashable) -> Product | None:
+        """Run to the next product with that key. None means that the pass ended; it would start anew."""
+        if self._thread is None:
+            self._thread = Thread(target=self._work, daemon=True)
+            self._thread.start()
+        self._goals.put(key)
+        report = self._reports.get()
+        if isinstance(report, Product):
+            return report
+        self._thread.join()
+        self._thread = None
+        if report is not None and not isinstance(report, GeneratorExit):
+            raise report
+        return None
+
+    def close(self) -> None:
+        """Abandon the pass."""
+        while self._thread is not None:
+            self.until(None)
+
+    def _work(self) -> None:
+        goal = self._goals.get()
+
+        def wait(product: Product) -> None:
+            nonlocal goal
+            if product.key == goal:
+                self._reports.put(product)
+                goal = self._goals.get()
+            if goal is None:
+                raise GeneratorExit
+
+        try:
+            with torch.no_grad(), Products(self._stored, wait):
+                self._run()
+        except BaseException as error:
+            self._reports.put(error)
+        else:
+            self._reports.put(None)
