@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from outlast.errors import InputError
+from outlast.faults.wear import TRANSIENT
 from outlast.report.result import Result
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import bounded_mean
@@ -83,7 +84,7 @@ class Sweep(Result):
 
     def assumptions(self) -> list[str]:
         settings = self.settings
-        is_transient = "activations" in settings["on"]
+        is_transient = settings["on"][0] in TRANSIENT
         return [
             f"Each of {settings['runs']} runs is one device. Each fault is {settings['fault_in_words']}. "
             f"They are spread evenly over {settings['components']:,} components among the "

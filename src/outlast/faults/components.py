@@ -49,6 +49,7 @@ class Group:
     width: int
     rows: int = 1
     in_a_word: int = 1  # How many of the numbers share a word of memory.
+    first: int = 0  # The index of the first. A language model computes no logits for most of a prompt.
 
     @property
     def columns(self) -> int:

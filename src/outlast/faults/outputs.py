@@ -1,4 +1,4 @@
-"""Faults in what a module puts out: its nodes, or single activations."""
+"""Faults in what a module puts out: its nodes, single activations, or what it writes to a cache."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from outlast.errors import InputError
 from outlast.faults.collisions import count_due, without_collisions
 from outlast.faults.components import nodes_of
 from outlast.faults.hooks import InertInCopies, on_output
-from outlast.faults.passes import Passes
+from outlast.faults.passes import outlet_of
 from outlast.faults.records import Hits, Target
 from outlast.faults.targets import require_inside, require_values, require_width
 from outlast.faults.words import Decay, Effects, on_device, width
@@ -31,16 +31,17 @@ class OutputFaults:
         self._rounds: dict[tuple[torch.device, torch.dtype], list[_OutputRound]] = {}
         nodes = nodes_of(model, target.name) if target.site == "node" else None
         self._axis = nodes.axis if nodes else None
-        self.source = nodes.layer if nodes else model.get_submodule(target.name)
+        self.source, self._passes = (
+            (nodes.layer, None) if nodes else outlet_of(model, target.site, target.name)
+        )
         # A node's value is what leaves its activation function, so that is where it fails.
         self.outlet = nodes.followers[-1] if nodes and nodes.followers else self.source
         self._outlet_calls = sum(follower is self.outlet for follower in nodes.followers) if nodes else 0
         self._countdown = 0
-        self._passes = None if nodes else Passes(model, target.name)
         self._reach = 0  # How far into the sequence the passes with a cache have come.
 
     @contextmanager
-    def attached(self) -> Iterator[Self]:
+    def attached(self, *, warns: bool = True) -> Iterator[Self]:
         """The faults that are in force act on the model for the length of a `with` block."""
         with (
             self.source.register_forward_hook(InertInCopies(self._after_source)),
@@ -48,12 +49,17 @@ class OutputFaults:
             self._passes.followed() if self._passes else nullcontext(),
         ):
             yield self
-        if 0 < self._reach <= (last := self.hits["index"][: self.struck].max(initial=0)):
+        if warns and 0 < self._reach <= (last := self.hits["index"][: self.struck].max(initial=0)):
             warnings.warn(
                 f"A fault in the output of {self.name} never struck: its index is {last:,}, and the longest "
                 f"sequence ended at {self._reach - 1:,}.",
                 stacklevel=2,
             )
+
+    @property
+    def was_met(self) -> bool:
+        """Whether a pass has come as far as any of the faults."""
+        return self.calls > 0 and not 0 < self._reach <= self.hits["index"].min()
 
     def advance(self, now: float) -> None:
         """Put the hits up to `now` in force."""

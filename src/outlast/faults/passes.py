@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from inspect import signature
 from typing import Any
 
 from torch import Tensor, nn
 
 from outlast.errors import InputError
+from outlast.faults.cache import CacheWrites, cache_in, takes_cache
 from outlast.faults.hooks import InertInCopies
 
-_CACHES = {"cache", "past_key_values"}  # What transformers calls it, and used to.
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+
+
+def outlet_of(model: nn.Module, site: str, name: str) -> tuple[nn.Module, Passes | CacheWrites]:
+    """The module that puts out an activation or a part of the cache, and what knows its place in the text."""
+    if site == "cache":
+        return (writes := CacheWrites(model, name)), writes
+    return model.get_submodule(name), Passes(model, name)
 
 
 class Passes:
@@ -20,9 +26,7 @@ class Passes:
     def __init__(self, model: nn.Module, name: str) -> None:
         path = name.split(".")
         holders = (model.get_submodule(".".join(path[:length])) for length in range(len(path)))
-        self._holder = next(
-            (each for each in holders if _CACHES & signature(each.forward).parameters.keys()), None
-        )
+        self._holder = next(filter(takes_cache, holders), None)
         self._name, self._module = name, model.get_submodule(name)
         self._tokens: range | None = None  # Those of the pass under way, if it has a cache.
 
@@ -53,7 +57,7 @@ class Passes:
         return None
 
     def _begin(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        cache = next((kwargs[name] for name in _CACHES if hasattr(kwargs.get(name), "get_seq_length")), None)
+        cache = cache_in(kwargs)
         new = next((each for each in (*map(kwargs.get, _TOKENS), *args) if isinstance(each, Tensor)), None)
         if cache is not None and new is not None:
             seen = int(cache.get_seq_length())

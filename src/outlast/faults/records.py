@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from outlast.faults.columns import Columns
 
-SITES = ("weight", "node", "activation")
+SITES = ("weight", "node", "activation", "cache")
 
 
 def _blank_record(**fields: tuple[str, Any]) -> NDArray[np.void]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from outlast.errors import InputError, listing
+from outlast.faults.cache import CacheWrites
 from outlast.faults.components import NO_BITS_IN_CELLS, nodes_of
 from outlast.faults.records import SITES, Hits, Target
 from outlast.faults.schedule import Schedule
@@ -78,6 +79,9 @@ def _under_first_names(schedule: Schedule, sites: Sites) -> Schedule:
 
 def _require_output(model: nn.Module, target: Target) -> None:
     name, modules = target.name, dict(model.named_modules(remove_duplicate=False))
+    if target.site == "cache":
+        CacheWrites(model, name)  # Refuses a name that is not a cache's.
+        return
     if (layer := name if target.site == "activation" else name.rpartition(".")[0]) not in modules:
         raise InputError(f"The model has no module {layer!r}. It has: {listing(modules)}.")
     if target.site == "node":

@@ -1,4 +1,4 @@
-"""Faults in activations that come at a rate, so that each input meets its own."""
+"""Faults in activations or a cache that come at a rate, so that each input meets its own."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from outlast.batches import Indices
 from outlast.errors import InputError
+from outlast.faults.cache import CacheWrites
 from outlast.faults.collisions import without_collisions
 from outlast.faults.components import Group
 from outlast.faults.hooks import on_output
 from outlast.faults.outputs import with_corrupted
+from outlast.faults.passes import Passes, outlet_of
 from outlast.faults.records import Hits
 from outlast.faults.targets import require_values
 from outlast.faults.timing import Exactly, Poisson
@@ -55,8 +57,10 @@ class Transients:
             calls[group.name].append((group, hits.get(place)))
         with uncompiled(), ExitStack() as hooks:
             for name, strikes in calls.items():
-                hook = partial(_after_call, iter(strikes), rows)
-                hooks.enter_context(on_output(self._model.get_submodule(name), hook))
+                if any(own is not None for _, own in strikes):
+                    module, passes = outlet_of(self._model, strikes[0][0].site, name)
+                    hooks.enter_context(passes.followed())
+                    hooks.enter_context(on_output(module, partial(_after_call, strikes, passes, rows)))
             yield
 
     def _counts(self, rows: int) -> Indices:
@@ -70,25 +74,37 @@ class Transients:
         return np.floor(mean + self._rng.random(rows)).astype(int)
 
 
-def _after_call(strikes: Iterator[Strike], rows: int, module: nn.Module, args: Any, output: Any) -> Any:
-    group, hits = next(strikes, (None, None))
-    if group is None or hits is None:
-        return None
-    return with_corrupted(output, partial(_corrupted, group, hits, rows), group.name)
+def _after_call(
+    strikes: list[Strike], passes: Passes | CacheWrites, rows: int, module: nn.Module, args: Any, output: Any
+) -> Any:
+    def corrupted(values: Tensor) -> Tensor:
+        if (start := passes.start(values)) is not None:  # One of the passes that share a sequence.
+            group, hits = strikes[0]
+            return values if hits is None else in_rows(group.name, hits, start, values)
+        group, hits = strikes.pop(0)
+        if hits is None:
+            return values
+        if (len(values), values[0].numel(), width(values)) != (rows, group.size, group.width):
+            raise InputError(
+                f"The output of {group.name!r} changes its size or type from pass to pass, so a rate cannot "
+                "be spread over it. Leave it out with `exclude`."
+            )
+        return in_rows(group.name, hits, 0, values)
+
+    return with_corrupted(output, corrupted, strikes[0][0].name) if strikes else None
 
 
-def _corrupted(group: Group, hits: Hits, rows: int, output: Tensor) -> Tensor:
-    if (len(output), output[0].numel(), width(output)) != (rows, group.size, group.width):
-        raise InputError(
-            f"The output of {group.name!r} changes its size or type from pass to pass, so a rate cannot be "
-            "spread over it. Leave it out with `exclude`."
-        )
-    require_values(group.name, output.dtype, hits)
-    result, hits = output.clone(memory_format=torch.contiguous_format), hits.copy()
-    hits["index"] = hits["time"].astype(int) * group.size + hits["index"]
-    peaks = output.detach().reshape(rows, -1).abs().amax(1) if hits.uses("peaks") else None
+def in_rows(name: str, hits: Hits, start: int, output: Tensor) -> Tensor:
+    """An output, each row of which meets the hits whose time is its number. Its first index is `start`."""
+    size = output[0].numel()
+    if not len(hits := hits[(start <= hits["index"]) & (hits["index"] < start + size)]):
+        return output
+    require_values(name, output.dtype, hits)
+    result = output.clone(memory_format=torch.contiguous_format)
+    hits["index"] = hits["time"].astype(int) * size + hits["index"] - start
+    peaks = output.detach().reshape(len(output), -1).abs().amax(1) if hits.uses("peaks") else None
     for each in without_collisions(hits):
         index = on_device(each["index"], output, torch.int64)
-        own_peaks = None if peaks is None else peaks[index // group.size]
+        own_peaks = None if peaks is None else peaks[index // size]
         result.view(-1)[index] = corrupt(result.view(-1)[index], each, own_peaks)
     return result

@@ -19,6 +19,7 @@ from outlast.faults.schedule import Grouped, Schedule, Section
 from outlast.faults.timing import Poisson, Timing
 from outlast.memory_limits import require_memory
 
+TRANSIENT = ("activations", "cache")
 _UPSET_BYTES = 32
 
 type Seed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator
@@ -35,8 +36,9 @@ class Wear:
         fault: A `Fault`, or a preset's name such as "dead", "stuck" or "bitflip".
         on: "memory" (all stored bits), "links" (or "weights"), "biases", "gains", "parameters" (those
             three), "buffers", "scales", "cells" (the links on a crossbar), "nodes", or several. By default a
-            bit fault strikes memory, and any other links. "activations" goes alone, and is transient: `when`
-            then gives the faults that each input meets, in `sweep` or under `Resampled`.
+            bit fault strikes memory, and any other links. "activations" and a language model's "cache" are
+            transient: `when` then gives the faults that each input meets, in `sweep` or under `Resampled`.
+            Only `assess` takes the cache together with what is stored.
         when: A `Timing`. Calls that choose their own rates, such as `sweep`, need none.
         match: Only tensors whose state-dict names fit these patterns, with `*` and `?`. A module's name
             covers all that it holds.
@@ -77,7 +79,7 @@ class Wear:
         )
         require_count("The number of kinds of component", len(self.on))
         for part in self.on:
-            require_choice("kind of component", part, [*PARTS, "activations"])
+            require_choice("kind of component", part, [*PARTS, *TRANSIENT])
         if "activations" in self.on and not self.is_transient:
             raise InputError("Faults in activations are transient, so they cannot share a Wear with others.")
 
@@ -90,15 +92,15 @@ class Wear:
 
     @property
     def is_transient(self) -> bool:
-        """Whether it strikes activations, anew for each input."""
-        return set(self.on) == {"activations"}
+        """Whether it strikes only activations or a cache, anew for each input."""
+        return set(self.on) <= set(TRANSIENT)
 
     def groups(self, model: nn.Module) -> list[Group]:
         """The tensors that this wear can strike."""
-        if self.is_transient:
+        if part := next((part for part in self.on if part in TRANSIENT), None):
             raise InputError(
-                "Faults in activations are transient, and each input meets its own, so they make no schedule "
-                "and wear nothing out. Use assess or sweep with on='activations', or train(Resampled(wear))."
+                f"Faults in {part} are transient, and each input meets its own, so they make no schedule and "
+                f"wear nothing out. Use assess or sweep with on={part!r}, or train(Resampled(wear))."
             )
         return self.among(select(model, self.on, self.match, self.exclude))
 
@@ -132,7 +134,12 @@ class Wear:
 
     def spread(self, events: Schedule, groups: Sequence[Group], rng: np.random.Generator) -> Schedule:
         """The failures that some events cause, each of which names a component of these groups."""
-        return self.fault.spread(events, groups, rng) if isinstance(self.fault, Pattern) else events
+        spread = self.fault.spread(events, groups, rng) if isinstance(self.fault, Pattern) else events
+        if not any(firsts := [group.first for group in groups]):
+            return spread
+        failures = spread.failures.copy()
+        failures["index"] += np.array(firsts)[failures["tensor"]]
+        return Schedule(failures, spread.names)
 
     def left_out(self, model: nn.Module) -> str:
         """A sentence on the memory that this wear spares, or "" if there is none to speak of.
