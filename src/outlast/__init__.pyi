@@ -70,6 +70,7 @@ from .tasks.classification import Classification as Classification
 from .tasks.classification import MultiLabel as MultiLabel
 from .tasks.classification import NextToken as NextToken
 from .tasks.classification import Segmentation as Segmentation
+from .tasks.detection import Detection as Detection
 from .tasks.regression import Regression as Regression
 from .tasks.several import Heads as Heads
 from .tasks.task import Task as Task

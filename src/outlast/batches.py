@@ -12,6 +12,10 @@ from torch import Tensor
 type Batch = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 type Indices = NDArray[np.int64]
 
+# Images of different sizes are a dict of padded tensors, with each one's height and width under this key.
+SIZES = "outlast_sizes"
+IMAGES = "outlast_images"  # Their key, if the model takes them without a keyword.
+
 
 def tensors(batch: Batch) -> list[Tensor]:
     """The tensors of a batch, in order."""
@@ -41,6 +45,25 @@ def take(batch: Batch, rows: Tensor | slice) -> Any:
     return each(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), batch)
 
 
+def rows_of(batch: Batch) -> Iterator[Any]:
+    """Each row as a batch of one."""
+    return (take(batch, slice(row, row + 1)) for row in range(count(batch)))
+
+
+def padded(parts: Sequence[Tensor], fill: float = 0) -> Tensor:
+    """Tensors of different sizes as the rows of one, each at the start of every axis."""
+    shape = [max(lengths) for lengths in zip(*(part.shape for part in parts), strict=True)]
+    batch = parts[0].new_full((len(parts), *shape), fill)
+    for row, part in zip(batch, parts, strict=True):
+        row[*map(slice, part.shape)] = part
+    return batch
+
+
+def has_sizes(batch: Batch) -> bool:
+    """Whether a batch holds images of different sizes."""
+    return isinstance(batch, dict) and SIZES in batch
+
+
 def concatenate(batches: Sequence[Batch]) -> Any:
     """Batches of one structure, joined end to end."""
     return batches[0] if len(batches) == 1 else each(lambda *parts: torch.cat(parts), *batches)
@@ -53,10 +76,17 @@ def split(inputs: Batch) -> Iterator[Batch]:
 
 def batch_size(inputs: Batch) -> int:
     """How many rows to run at once. It decides speed alone."""
+    if has_sizes(inputs):  # They run one by one anyway.
+        return 1
     # A whole number is likely a token, which stands for a few hundred activations.
     numbers = sum(each[:1].numel() * (1 if each.is_floating_point() else 96) for each in tensors(inputs))
     fitting = 2**18 // max(numbers, 1)
     return min(max(fitting, 8), 2048)
+
+
+def fewest(inputs: Batch) -> int:
+    """How many rows to try a model on. A second costs too much if each is a large image."""
+    return 1 if has_sizes(inputs) or sum(each[:1].numel() for each in tensors(inputs)) >= 2**17 else 2
 
 
 def slices(rows: int, most: int) -> Iterator[slice]:

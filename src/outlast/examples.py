@@ -1,6 +1,7 @@
 """The user's arrays, tensors and DataLoaders, as checked batches on the model's device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from outlast import batches
-from outlast.batches import Batch
+from outlast.batches import IMAGES, SIZES, Batch
 from outlast.errors import InputError
 from outlast.modules import seeded
+
+_OF_EACH_OBJECT = ("labels", "class_labels", "iscrowd")  # Beside its box, in a detector's labels.
 
 
 class Loaded:
@@ -26,12 +29,14 @@ def as_inputs(x: Any, model: nn.Module | None = None) -> Batch:
     """Inputs, in the model's float type."""
     if (pair := _unpacked(x)) is not x:
         x, _ = pair
+    if isinstance(x, list) and len({getattr(each, "shape", ()) for each in x}) > 1:
+        x = _as_images(x)
     return _as_batch(x, "the inputs", model, narrow=True)
 
 
 def as_labels(y: Any, inputs: Batch, model: nn.Module | None = None) -> Batch:
     """A label for each row of the inputs. Floats keep their digits beside a 16-bit model."""
-    labels = _as_batch(y, "the targets", model, narrow=False)
+    labels = _as_batch(as_objects(y) if _are_objects(y) else y, "the targets", model, narrow=False)
     if batches.count(labels) != (rows := batches.count(inputs)):
         raise InputError(f"There are {rows} rows of inputs but {batches.count(labels)} targets.")
     checked: Batch = batches.each(lambda each: each if each.is_floating_point() else each.long(), labels)
@@ -57,9 +62,35 @@ def as_examples(data: Any, model: nn.Module | None = None) -> tuple[Batch, Batch
     return inputs, labels
 
 
+def as_objects(images: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """A detector's labels, from a dict for each image. Those with fewer objects are padded with class -1."""
+    names = [name for name in _OF_EACH_OBJECT if name in images[0]]
+    try:
+        columns = {name: [torch.as_tensor(each[name]).long() for each in images] for name in names}
+        boxes = [torch.as_tensor(each["boxes"]).float().reshape(len(each["boxes"]), 4) for each in images]
+        if any(list(map(len, column)) != list(map(len, boxes)) for column in columns.values()):
+            raise ValueError("the numbers of boxes and of classes differ")
+        return {"boxes": batches.padded(boxes)} | {k: batches.padded(own, -1) for k, own in columns.items()}
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read the targets as each image's objects: {error!r}") from error
+
+
 def named_task(data: Any) -> str | None:
     """The task that some data was read for, if any."""
     return data.named_task if isinstance(data, Loaded) else None
+
+
+def _are_objects(labels: Any) -> bool:
+    is_listed = isinstance(labels, list | tuple) and len(labels) > 0
+    return is_listed and all(isinstance(each, Mapping) and "boxes" in each for each in labels)
+
+
+def _as_images(images: list[Any]) -> Batch:
+    if not all(
+        isinstance(each, Tensor) and each.ndim == 3 and len(each) == len(images[0]) for each in images
+    ):
+        raise InputError("The inputs differ in shape, which only images [channels, height, width] may do.")
+    return {IMAGES: batches.padded(images), SIZES: torch.tensor([each.shape[1:] for each in images])}
 
 
 def _with_decoder_inputs(inputs: Batch, labels: Any, model: Any) -> Batch:
@@ -109,14 +140,17 @@ def _unpacked(data: Any) -> Any:
     return (data.inputs, data.targets) if isinstance(data, Loaded) else data
 
 
-def _drain(loader: DataLoader[Any]) -> tuple[Batch, Batch | None]:
+def _drain(loader: DataLoader[Any]) -> tuple[Any, Any]:
     with seeded(0):  # A shuffling loader draws from the global generator.
         pairs = [_split_batch(batch) for batch in loader]
     if not pairs:
         raise InputError("The DataLoader is empty.")
     inputs, labels = zip(*pairs, strict=True)
     try:
-        return batches.concatenate(inputs), None if labels[0] is None else batches.concatenate(labels)
+        if not _are_objects(labels[0]):
+            return batches.concatenate(inputs), None if labels[0] is None else batches.concatenate(labels)
+        are_listed = isinstance(inputs[0], tuple)  # As torchvision's detectors take their images.
+        return list(chain(*inputs)) if are_listed else batches.concatenate(inputs), list(chain(*labels))
     except RuntimeError as error:
         raise InputError(f"The DataLoader's batches differ in shape; pad them alike. {error}") from error
 

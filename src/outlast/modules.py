@@ -10,16 +10,28 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from outlast import batches
-from outlast.batches import Batch
+from outlast.batches import IMAGES, SIZES, Batch
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class OneByOne(list[Any]):
+    """What a model returned for each of several images, which it was given one at a time."""
 
 
 def forward(model: Callable[..., Any], inputs: Batch) -> Any:
     """Call a model in its own convention: a tuple is positional arguments, a dict is keywords."""
     if isinstance(inputs, Tensor):
         return model(inputs)
+    if batches.has_sizes(inputs):  # In one batch, an image's answer would depend on the sizes of the others.
+        return OneByOne(forward(model, _unpadded(image)) for image in batches.rows_of(inputs))
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def _unpadded(image: dict[str, Tensor]) -> Batch:
+    height, width = image[SIZES][0].tolist()
+    parts = {name: part[..., :height, :width].contiguous() for name, part in image.items() if name != SIZES}
+    return parts.get(IMAGES, parts)
 
 
 def run_over(model: nn.Module, inputs: Batch) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from outlast.campaigns.assessment import Assessment
 from outlast.campaigns.campaign import MEMORY, start
+from outlast.campaigns.gallery import worst_examples
 from outlast.campaigns.population import Population
 from outlast.campaigns.protections import corrects, has_detectors
 from outlast.campaigns.sampler import Sampler
@@ -120,4 +121,4 @@ def assess(
         "changed_if": settled.changed_if,
         "seed": seed,
     }
-    return Assessment(findings, goal, settings)
+    return Assessment(findings, goal, settings, settled.kinds, worst_examples(workload, findings.worst))

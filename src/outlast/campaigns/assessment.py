@@ -1,5 +1,6 @@
 """The answer of `assess`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, astuple
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from outlast.campaigns.sampler import Findings
-from outlast.report.result import Result
+from outlast.report.result import Example, Result
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import complement, difference
 from outlast.stats.strata import NEGLIGIBLE, Goal
@@ -37,12 +38,21 @@ class Assessment(Result):
     code, guard or vote, and otherwise `masked`. Those and `accuracy_lost` are shares of pairs, and
     `any_input` is a share of faults. The last two are None unless there were labels, or each fault met every
     input. `worst` is a schedule of the most harmful faults met, and `route` says how the pairs were run.
+    `by_kind` has the share of pairs with each kind of change that the task tells apart.
     """
 
     title = "Assessment"
 
-    def __init__(self, findings: Findings, goal: Goal, settings: dict[str, Any]) -> None:
-        self._findings, self.settings = findings, settings
+    def __init__(
+        self,
+        findings: Findings,
+        goal: Goal,
+        settings: dict[str, Any],
+        kinds: Mapping[str, str],
+        examples: list[Example],
+    ) -> None:
+        self._findings, self.settings, self._examples = findings, settings, examples
+        self._names = _NAMES | dict(kinds)
         self._is_protected = settings["corrects"] or settings["detects"]
         self.pairs = findings.pairs
         self.route = findings.route
@@ -56,6 +66,7 @@ class Assessment(Result):
         self.detected = rate("detected") if settings["detects"] else _NONE
         self.silent = rate("silent")
         self.non_finite = rate("non_finite")
+        self.by_kind = {kind: rate(kind) for kind in kinds}
         lost = Estimate(*(findings.stakes * end for end in astuple(difference(rate("lost"), rate("gained")))))
         self.accuracy_lost = lost if settings["labels"] else None
         self.any_input = rate("any_input") if findings.every_input else None
@@ -104,7 +115,7 @@ class Assessment(Result):
 
     def overview(self) -> pd.DataFrame:
         rows = [
-            (_NAMES[name], _percent(rate.value), "exact" if self.exact else _span(rate))
+            (self._names[name], _percent(rate.value), "exact" if self.exact else _span(rate))
             for name, rate in self._rates().items()
         ]
         return pd.DataFrame(rows, columns=["Outcome", "Rate", "95% interval"])
@@ -128,6 +139,9 @@ class Assessment(Result):
                 "heat_map": plots.heat_map(self.by_layer_and_bit),
             }
         return figures
+
+    def examples(self) -> list[Example]:
+        return self._examples
 
     def assumptions(self) -> list[str]:
         settings, population = self.settings, self._findings.population
@@ -174,7 +188,7 @@ class Assessment(Result):
         }
 
     def _rates(self) -> dict[str, Estimate]:
-        return {name: rate for name in _NAMES if (rate := getattr(self, name)) is not None}
+        return {name: rate for name in _NAMES if (rate := getattr(self, name)) is not None} | self.by_kind
 
     def _table(self, keys: list[str]) -> pd.DataFrame:
         population, survey = self._findings.population, self._findings.survey

@@ -7,7 +7,7 @@ import numpy as np
 
 from outlast import batches
 from outlast.batches import Indices, slices
-from outlast.campaigns.outcomes import OUTCOME, RAN_PLAINLY, Records
+from outlast.campaigns.outcomes import RAN_PLAINLY, Records, blank_records
 from outlast.campaigns.runner import PairsTask, Runner, RunnerPlan
 from outlast.campaigns.workload import Workload, weight_bytes
 from outlast.errors import require_positive
@@ -47,30 +47,30 @@ def start(
     input_bytes = sum(part.nbytes for part in batches.tensors(workload.inputs))
     worker_bytes = int(min(memory / 4, MEMORY / 4, size + _CACHE_PER_INPUT * input_bytes))
     with (jobs or Jobs()).start(Runner, plan, {"healthy": workload.sample}, worker_bytes, copy=False) as pool:
-        yield Campaign(pool, size)
+        yield Campaign(pool, size, len(workload.task.kinds))
 
 
 class Campaign:
     """Finds out what becomes of pairs. A `label` is for the progress bar."""
 
-    def __init__(self, pool: Pool[Runner], model_bytes: int) -> None:
-        self._pool, self._runner = pool, pool.state
+    def __init__(self, pool: Pool[Runner], model_bytes: int, kinds: int) -> None:
+        self._pool, self._runner, self._kinds = pool, pool.state, kinds
         self._ran_plainly = False
         pair_bytes = self._runner.row_bytes + model_bytes / 16 + 4096
-        self._task_pairs = int(_TASK_BYTES / pair_bytes / (1 if self._runner.graph else 8)) + 1
+        self._task_pairs = int(_TASK_BYTES / pair_bytes / (1 if self._runner.fast else 8)) + 1
 
     @property
     def route(self) -> str:
         """How the pairs so far were run, and why."""
         if self._runner.graph and self._runner.listens:
             return "graph, but plain for changed predictions, so that its detectors see them"
-        if self._runner.graph and self._ran_plainly:
-            return "graph, but plain for faults that it cannot follow exactly"
+        if self._runner.fast and self._ran_plainly:
+            return f"{self._runner.route}, but plain for faults that it cannot follow exactly"
         return self._runner.route
 
     def crossed(self, faults: Injections, rows: Indices, label: str) -> Records:
         """[faults, rows]: every fault on each of these rows."""
-        outcomes = np.empty((len(faults), len(rows)), OUTCOME)
+        outcomes = blank_records((len(faults), len(rows)), self._kinds)
         order = faults.firsts.failures["tensor"].argsort(kind="stable")  # A task then visits few layers.
         blocks = list(slices(len(rows), self._runner.block_size))
         faults_in_task = max(1, self._task_size(outcomes.size) // blocks[0].stop)
@@ -87,7 +87,7 @@ class Campaign:
         order = np.lexsort((tensors, blocks))
         by_block = np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1)
         cells = [block[part] for block in by_block for part in slices(len(block), size)]
-        outcomes = np.empty((len(rows), 1), OUTCOME)
+        outcomes = blank_records((len(rows), 1), self._kinds)
         tasks = [PairsTask(faults.take(cell), rows[cell], crossed=False) for cell in cells]
         outcomes[order] = np.concatenate(self._run(tasks, label))
         return outcomes

@@ -1,6 +1,6 @@
 """The route that works for every model: put one fault in, run all of it, take the fault out."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from outlast import batches
 from outlast.alarming import alarms
 from outlast.campaigns.outcomes import ALARMED, RAISED, RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch, Pairs
+from outlast.campaigns.strikes import in_force
 from outlast.campaigns.workload import Workload
 from outlast.errors import InputError, is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
@@ -83,8 +84,7 @@ class PlainRoute:
         self, fault_batch: FaultBatch, fault: int, rows: Tensor, healthy: Tensor
     ) -> tuple[Tensor, Tensor, bool]:
         """The outputs and alarms under one fault, and whether the model was seen to use what it struck."""
-        with ExitStack() as stack:
-            hooks = [stack.enter_context(each.in_force(fault)) for each in fault_batch.strikes]
+        with in_force(fault_batch.strikes, fault) as hooks:
             outputs, alarmed = self._faulty(rows, healthy)
             outputs = outputs.clone()  # It may be a view of a weight.
         is_used = any(

@@ -33,6 +33,7 @@ class Replay:
     route: str
     _outcomes: outcomes.Records
     _labelled: bool
+    _kinds: tuple[str, ...]
 
     @property
     def changed(self) -> NDArray[np.bool_]:
@@ -49,6 +50,11 @@ class Replay:
         """[faults, inputs]: whether a detector raised the alarm, with or without a change."""
         return self._has(outcomes.ALARMED)
 
+    @property
+    def differences(self) -> dict[str, NDArray[np.int16]]:
+        """For each kind of change that the task tells apart, [faults, inputs]: how many there were."""
+        return {kind: self._outcomes["differences"][..., place] for place, kind in enumerate(self._kinds)}
+
     def to_frame(self) -> pd.DataFrame:
         """Each fault's first row, with the share of inputs on which the fault had each outcome.
 
@@ -57,6 +63,7 @@ class Replay:
         """
         columns: dict[str, Any] = {"sdc": self.changed.mean(1), "non_finite": self.non_finite.mean(1)}
         columns["alarmed"] = self.alarmed.mean(1)
+        columns |= {kind: (counts != 0).mean(1) for kind, counts in self.differences.items()}
         if self._labelled:
             columns["accuracy_lost"] = self._outcomes["lost"].mean(1, float)
         columns["without_effect"] = self._has(outcomes.WITHOUT_EFFECT)[:, 0]
@@ -115,4 +122,4 @@ def replay(
     require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 12 * faults * rows)
     with start(workload, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
         found = campaign.crossed(injections, np.arange(rows), "Replaying")
-    return Replay(schedule, campaign.route, found, workload.targets is not None)
+    return Replay(schedule, campaign.route, found, workload.targets is not None, tuple(settled.kinds))

@@ -1,7 +1,9 @@
 """What a worker does: running a task's pairs by the fastest route that the model allows."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -26,6 +28,7 @@ from outlast.campaigns.outcomes import (
 from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.plain import PlainRoute
 from outlast.campaigns.protections import bare_workloads, has_detectors, summed_sites
+from outlast.campaigns.resumed import ResumedRoute
 from outlast.campaigns.strikes import Strikes, WeightPatches, sort_into_lots
 from outlast.campaigns.workload import UnhealthyError, Workload, require_timeless
 from outlast.evaluation.model_copy import ModelCopy
@@ -35,8 +38,19 @@ from outlast.faults.targets import locate
 from outlast.jobs.jobs import Arrays
 from outlast.jobs.numerics import without_tf32
 from outlast.modules import evaluating
+from outlast.tasks.detection import Detection
 
 _BLOCK_BYTES = 2**27
+_LARGE_PASS = (
+    2**24
+)  # Bytes computed for one image. Beside so many, running the model's own code costs nothing.
+
+
+class FastRoute(Protocol):
+    """A way to run pairs that skips work."""
+
+    def run(self, rows: Indices, fault_batches: Sequence[FaultBatch], outcomes: Outcomes) -> list[FaultBatch]:
+        """Fill in the outcomes of pairs on a block of rows, and return those that it cannot follow."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,13 @@ class Runner:
         self._plain: tuple[Indices, PlainRoute] | None = None
         self._summed: set[str] | None  # The sites that raise an alarm, or None if only listening can tell.
         self.graph: GraphRoute | None = None
+        self.fast: FastRoute | None = None
+        can_resume = isinstance(workload.task, Detection) and not has_detectors(workload.model)
         try:
+            if can_resume and (
+                self._model_copy.row_bytes > _LARGE_PASS or batches.has_sizes(workload.inputs)
+            ):
+                raise Uncapturable("its images are large")
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
             traced = emulation(self._model_copy, workload)
@@ -88,18 +108,21 @@ class Runner:
             if self._summed is None and not (plan.sorts and traced is self._model_copy):
                 raise Uncapturable("its detectors must see every pass")
             self.graph, self._model_copy = GraphRoute(traced, workload, plan.watched, plan.memory), traced
-            self.route, self.row_bytes = "graph", self.graph.row_bytes
+            self.fast, self.route, self.row_bytes = self.graph, "graph", self.graph.row_bytes
         except Uncapturable as refusal:
             self._model_copy.set_apart()
             self._summed = None if has_detectors(workload.model) else set()
             input_bytes = sum(part[0].nbytes for part in batches.tensors(plan.workload.inputs))
             self.route, self.row_bytes = f"plain, because {refusal}", refusal.row_bytes or 16 * input_bytes
+            if can_resume:
+                self.fast, self.route = ResumedRoute(self._model_copy, workload, plan.memory), "resumed"
 
         self.listens = self._summed is None
 
         # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
         # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
-        fitting = rows_that_fit(self.row_bytes, plan.memory)
+        is_singly = isinstance(self.fast, ResumedRoute) or batches.has_sizes(workload.inputs)
+        fitting = 1 if is_singly else rows_that_fit(self.row_bytes, plan.memory)
         self._keeps_all = len(plan.workload) <= fitting
         self.block_size = fitting if self._keeps_all else min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
 
@@ -123,7 +146,8 @@ class Runner:
             block, places = np.unique(task.rows, return_inverse=True)
         injections = Injections(task.schedule)
         shape = len(injections), len(places) if task.crossed else 1
-        outcomes = Outcomes.blank(shape, batches.tensors(self._workload.inputs)[0].device)
+        device = batches.tensors(self._workload.inputs)[0].device
+        outcomes = Outcomes.blank(shape, len(self._workload.task.kinds), device)
         rows = torch.from_numpy(places.reshape(-1, shape[1])).to(outcomes.flags.device)
         lots = sort_into_lots(self._model_copy, targets, injections.owners)
         fault_batches = [_fault_batch(*lot, rows, outcomes.flags) for lot in lots]
@@ -140,9 +164,9 @@ class Runner:
 
     def _follow(self, block: Indices, fault_batches: list[FaultBatch], outcomes: Outcomes) -> None:
         left, failure = fault_batches, None
-        if self.graph:
+        if self.fast:
             try:
-                left = self.graph.run(block, fault_batches, outcomes)
+                left = self.fast.run(block, fault_batches, outcomes)
                 if self.listens:
                     again = outcomes.flags & (CHANGED | RAN_PLAINLY) != 0
                     left = [each.narrowed(again[each.places]) for each in fault_batches]

@@ -22,31 +22,39 @@ _OUTCOMES = {
     "unused": outcomes.UNUSED,
 }
 _WORST = 20
+_WITNESS = np.dtype([("row", np.int64), ("non_finite", np.bool_)])
 _FAILURES_AT_ONCE, _PAIRS_AT_ONCE = 2**20, 2**24
 
 
 @dataclass(frozen=True)
 class WorstFaults:
-    """Faults, worst first, and the `harm` that each is thought to do."""
+    """Faults, worst first, and the `harm` that each is thought to do. A witness is a row that it changed."""
 
     faults: Injections
     harm: Floats
+    witnesses: Records
 
-    def joined_by(self, faults: Injections, harm: Floats) -> WorstFaults:
+    def joined_by(self, faults: Injections, harm: Floats, flags: Integers, rows: Integers) -> WorstFaults:
         """The worst of these and some more, with no component twice."""
         found = np.argsort(-harm, kind="stable")[: min(8 * _WORST, np.count_nonzero(harm))]
+        ends = flags[found] & (outcomes.CHANGED | outcomes.NON_FINITE)
+        columns = (2 * (ends == outcomes.CHANGED) + (ends != 0)).argmax(1)  # One with an answer shows more.
+        witnesses = np.empty(len(found), _WITNESS)
+        witnesses["row"] = np.broadcast_to(rows, flags.shape)[found, columns]
+        witnesses["non_finite"] = flags[found, columns] & outcomes.NON_FINITE
+        witnesses = np.append(self.witnesses, witnesses)
         faults, harm = (
             Injections(self.faults.schedule + faults.take(found)),
             np.append(self.harm, harm[found]),
         )
         _, distinct = np.unique(faults.firsts.failures[["site", "tensor", "index", "bit"]], return_index=True)
         distinct.sort()  # Ties stay in the order that they were met in.
-        return WorstFaults(Injections(faults.take(distinct)), harm[distinct]).ranked()
+        return WorstFaults(Injections(faults.take(distinct)), harm[distinct], witnesses[distinct]).ranked()
 
     def ranked(self) -> WorstFaults:
         """The worst few, in order."""
         order = np.argsort(-self.harm, kind="stable")[:_WORST]
-        return WorstFaults(Injections(self.faults.take(order)), self.harm[order])
+        return WorstFaults(Injections(self.faults.take(order)), self.harm[order], self.witnesses[order])
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ class Sampler:
 
     def __init__(self, campaign: Campaign, population: Population, workload: Workload, seed: int) -> None:
         self._campaign, self._population, self._rows = campaign, population, np.arange(len(workload))
-        self._stakes = workload.stakes
+        self._stakes, self._kinds = workload.stakes, workload.task.kinds
         self._rng = np.random.default_rng(seed)
         self._pairs = 0
         self._start_afresh()
@@ -88,7 +96,7 @@ class Sampler:
                 self._tally(strata, faults, self._campaign.crossed(faults, self._rows, "Assessing"))
             else:
                 rows = self._rng.integers(len(self._rows), size=len(faults))
-                self._tally(strata, faults, self._campaign.paired(faults, rows, "Assessing"), is_glimpse=True)
+                self._tally(strata, faults, self._campaign.paired(faults, rows, "Assessing"), rows[:, None])
             drawn += len(faults)
         if not every_input:
             self._rank_worst()
@@ -105,9 +113,13 @@ class Sampler:
 
     def _start_afresh(self) -> None:
         self._survey = self._population.survey()
-        self._worst = WorstFaults(Injections(self._population.listed(slice(0, 0))[1]), np.empty(0))
+        none = Injections(self._population.listed(slice(0, 0))[1])
+        self._worst = WorstFaults(none, np.empty(0), np.empty(0, _WITNESS))
 
-    def _tally(self, strata: Integers, faults: Injections, found: Records, is_glimpse: bool = False) -> None:
+    def _tally(
+        self, strata: Integers, faults: Injections, found: Records, rows: Integers | None = None
+    ) -> None:
+        """Each fault met its own of the `rows`, or else all."""
         flags, lost = found["flags"], found["lost"] / self._stakes
         shares = {name: (flags & flag != 0).mean(1) for name, flag in _OUTCOMES.items()}
         ends = flags & (outcomes.CHANGED | outcomes.ALARMED)
@@ -115,12 +127,13 @@ class Sampler:
         shares["detected"] = (ends == outcomes.CHANGED | outcomes.ALARMED).mean(1)
         shares["harmful"] = (flags & (outcomes.CHANGED | outcomes.CORRECTED) != 0).mean(1)
         shares |= {"lost": lost.clip(0, 1).mean(1, float), "gained": (-lost).clip(0, 1).mean(1, float)}
+        shares |= {kind: (found["differences"][..., k] != 0).mean(1) for k, kind in enumerate(self._kinds)}
         self._survey.record(strata, {**shares, "any_input": np.ceil(shares["sdc"])})
         self._pairs += flags.size
         harm = shares["sdc"]
-        if is_glimpse:  # Of the faults seen once, those from the worst strata are likeliest to be bad.
+        if rows is not None:  # Of the faults seen once, those from the worst strata are likeliest to be bad.
             harm = harm * self._survey.expected("sdc")[strata]
-        self._worst = self._worst.joined_by(faults, harm)
+        self._worst = self._worst.joined_by(faults, harm, flags, self._rows if rows is None else rows)
 
     def _rank_worst(self) -> None:
         """One input says little about a fault, so a twentieth more work goes into ranking the worst."""
@@ -129,7 +142,7 @@ class Sampler:
             rows = np.sort(self._rng.choice(self._rows, count, replace=False))
             corrupted = (self._campaign.crossed(faults, rows, "Ranking")["flags"] & outcomes.CHANGED).sum(1)
             # The input that first showed a fault counts too.
-            self._worst = WorstFaults(faults, (corrupted + 1) / (count + 1)).ranked()
+            self._worst = replace(self._worst, harm=(corrupted + 1) / (count + 1)).ranked()
 
     def _findings(self, every_input: bool) -> Findings:
         route = self._campaign.route

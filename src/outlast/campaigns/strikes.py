@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outlast.batches import Indices
 from outlast.evaluation.model_copy import ModelCopy
@@ -44,6 +44,17 @@ class WeightPatches:
         """The weight's numbers, to be read."""
         return self._site.tensor.data
 
+    @property
+    def key(self) -> str:
+        """What is struck, as a pass's calls know it."""
+        return self.target.name
+
+    def lone(self, fault: int) -> tuple[Tensor, int, Tensor] | None:
+        """The weight, and the index and healthy value of the one element that each fault changes, if so."""
+        if not self.narrow:
+            return None
+        return self.stored, int(self.index[fault]), self._healthy[fault].view(self.stored.dtype)
+
     def any_of(self, marked: Tensor) -> Tensor:
         """For each fault, whether any of its patches is marked."""
         if self.narrow:
@@ -77,6 +88,11 @@ class OutputStrikes:
         self._bounds = _bounds(faults[order])
         self.narrow = len(faults) == len(self._bounds) - 1
 
+    @property
+    def key(self) -> nn.Module:
+        """What is struck, as a pass's calls know it."""
+        return self.alone(0).source
+
     def alone(self, fault: int) -> OutputFaults:
         """One fault, with all its hits due."""
         hits = self.target.hits[slice(*self._bounds[fault : fault + 2])]
@@ -87,6 +103,13 @@ class OutputStrikes:
     def in_force(self, fault: int) -> AbstractContextManager[OutputFaults]:
         """One fault acts on the output for the length of a `with` block."""
         return self.alone(fault).attached()
+
+
+@contextmanager
+def in_force(strikes: Sequence[Strikes], fault: int) -> Iterator[list[OutputFaults | None]]:
+    """One fault acts on all that it strikes. It gives the hook on each output."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(each.in_force(fault)) for each in strikes]
 
 
 def sort_into_lots(

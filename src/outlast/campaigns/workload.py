@@ -52,7 +52,7 @@ class Workload:
         labels, task = labels if task.reads_labels else None, task.without_metric()
         with seeded(0):
             predict = partial(predicted, model_copy := ModelCopy(model, inputs, task.run), task)
-            sample = batches.take(on_few_rows(predict, inputs), slice(2))
+            sample = batches.take(on_few_rows(predict, inputs, batches.fewest(inputs)), slice(2))
             task.changed(task.answers(sample), task.answers(sample))  # Refuses a task that cannot say.
             if labels is None:
                 return cls(model, inputs, None, task, sample)
@@ -81,6 +81,11 @@ class Workload:
         require_shaped_like(self.sample, outputs)
         return packed(outputs)
 
+    def predicted(self, model: nn.Module) -> Tensor:
+        """`outputs` on all its rows, from a model in whatever state it is in."""
+        require_shaped_like(self.sample, outputs := self.task.predict(model, self.inputs))
+        return packed(outputs)
+
     def reference(self, healthy: Tensor) -> Any:
         """What is kept of the healthy outputs to compare others with."""
         if not finite_rows(healthy).all():
@@ -91,10 +96,11 @@ class Workload:
         """The outcomes of faulty outputs on some rows."""
         answers, is_broken = self.task.answers(self._unpacked(outputs)), ~finite_rows(outputs)
         flags = (self.task.changed(reference, answers) | is_broken) * CHANGED + is_broken * NON_FINITE
+        differences = self.task.differences(reference, answers) if self.task.kinds else None
         if (targets := self._targets(rows)) is None:
-            return flags.to(torch.uint8), None
+            return flags.to(torch.uint8), None, differences
         lost = self.task.errors(answers, targets) - self.task.errors(reference, targets)
-        return flags.to(torch.uint8), lost
+        return flags.to(torch.uint8), lost, differences
 
     def _unpacked(self, outputs: Tensor) -> Any:
         if isinstance(self.sample, Tensor):
@@ -138,6 +144,8 @@ def predicted(model_copy: ModelCopy, task: Task, inputs: Batch) -> Any:
 @evaluating()
 def transient_outputs(model: nn.Module, inputs: Batch, task: Task, wear: Wear) -> Activations:
     """The activations that a wear can strike, found on a copy of the model."""
+    if batches.has_sizes(inputs):
+        raise InputError("Activations can be struck only in images of one size (--image-size).")
     with seeded(0):
         model_copy = ModelCopy(model, inputs, task.run)
     return activations(

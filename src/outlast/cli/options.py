@@ -33,8 +33,8 @@ _DATA = (
 )
 _TARGET = "The column to predict: by default the last. `none` if there is none."
 _TASK = (
-    "classification, multilabel, regression, segmentation or next-token; or file.py:name for a Task, or a "
-    "dict of them. By default, what the model or the target declares."
+    "classification, multilabel, regression, segmentation, detection, next-token or generation; or "
+    "file.py:name for a Task, or a dict of them. By default, what the model or the target declares."
 )
 _METRIC = (
     "auroc, f1 or miou; or file.py:name for a function of outputs and targets, or a torchmetrics object."
@@ -78,6 +78,9 @@ class Source:
         Path | None, option(SOURCE, "FILE", "Weights for --model: safetensors or a state dict.")
     ] = None
     normalise: Annotated[str | None, option(SOURCE, "HOW", _NORMALISE)] = None
+    image_size: Annotated[
+        str | None, option(SOURCE, "SIZE", "Stretch a detector's images: 640, or height by width as 480x640.")
+    ] = None
     device: Annotated[str, option(SOURCE, "NAME", "cpu, cuda, cuda:1 and so on.")] = "cpu"
 
     def __post_init__(self) -> None:
@@ -103,24 +106,33 @@ class Source:
 
     def load(self, request: Request) -> tuple[Dataset, nn.Module | None]:
         """The data and, if one is named, the model: checked against each other, and on the device."""
+        from outlast.files.annotations import is_detector
         from outlast.files.data import load_data
         from outlast.files.models import as_device, load_model
         from outlast.tasks.choice import TASKS
 
         device = as_device(self.device)
         model = None if self.model is None else load_model(self.model, self.weights)
+        kind = request.kind if self.task and self.task not in TASKS else self.task
         dataset = load_data(
             self.data,
             self.target,
-            request.kind if self.task and self.task not in TASKS else self.task,
+            kind or ("detection" if is_detector(model) else None),
             ignore=self.ignore or (),
             model=model,
             drop_incomplete=self.drop_incomplete,
             normalise=self.normalise,
+            image_size=None if self.image_size is None else _size(self.image_size),
         )
         for note in dataset.notes:
             tell(note)
         return dataset.to(device), None if model is None else model.to(device)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if len(sides := text.lower().split("x")) > 2 or not all(map(str.isdecimal, sides)):
+        raise InputError(f"--image-size takes a number of pixels, or two such as 480x640; got {text!r}.")
+    return int(sides[0]), int(sides[-1])
 
 
 _PARTS = (

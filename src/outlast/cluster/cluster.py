@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from outlast.alarming import begin_pass, detect
+from outlast.cluster.boxes import Ballots, Queries, aligned, has_queries, is_box_list
 from outlast.cluster.judges import Judge, as_judge
 from outlast.errors import InputError, listing, require_between
 from outlast.heads import heads_of, map_heads
+from outlast.modules import OneByOne
 
 
 class Cluster(nn.Module):
     """Members of any architecture under a judge, which votes on each of their outputs.
 
     It takes what the members take. It returns their one tensor, such as a Hugging Face model's `logits`, or
-    all their heads in the same form.
+    all their heads in the same form. Of torchvision's boxes it keeps those that most members find, whatever
+    the judge. The queries of Hugging Face's detectors are matched before the judge sees them.
 
     Args:
         members: Trained modules with matching outputs. They are used as they are, not copied.
@@ -54,6 +57,13 @@ class Cluster(nn.Module):
         """What a member returns, with all members' tensors stacked along a new first axis."""
         begin_pass(self, args, kwargs)  # A repair calls this, and not the cluster.
         outputs = [member(*args, **kwargs) for member in self.members]
+        if is_box_list(outputs[0]):
+            ballots = Ballots(outputs)
+            if self.tolerance is not None:
+                detect(self, "disagreement", ballots.disagree, self.tolerance)
+            return ballots
+        if has_queries(outputs[0]) and self.size > 1:
+            outputs = aligned(outputs)
         heads = list(map(heads_of, outputs))
 
         def stacked(name: str, first: Any) -> Any:
@@ -73,13 +83,16 @@ class Cluster(nn.Module):
             for head in heads_of(found).values():
                 if isinstance(head, Tensor):
                     detect(self, "disagreement", _disagree, head, self.tolerance)
-        return found
+        return Queries(found, type(outputs[0])) if has_queries(outputs[0]) else found
 
     def verdict(self, outputs: Any, *, served: bool = False) -> Any:
         """The judge's answer to `member_outputs`. It learns only from outputs that are `served`."""
-        return map_heads(
-            lambda _, head: self._vote(head, served) if isinstance(head, Tensor) else head, outputs
-        )
+        if isinstance(outputs, OneByOne):
+            return OneByOne(self.verdict(each, served=served) for each in outputs)
+        if isinstance(outputs, Ballots):
+            return outputs.majority()
+        voted = map_heads(lambda _, own: self._vote(own, served) if isinstance(own, Tensor) else own, outputs)
+        return outputs.kind(**voted) if isinstance(outputs, Queries) else voted
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.verdict(self.member_outputs(*args, **kwargs), served=self.judge.training)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from outlast.evaluation.tensors import memory_of, tensors_in
@@ -31,18 +32,26 @@ class Audit(Watcher):
         super().__init__()  # type: ignore[no-untyped-call]
         self.objects: set[int] = set()
         self.memories: set[int] = set()
-        self.wrote = False
+        self.wrote, self.made_bytes = False, 0
         self._protected = protected
 
     def see(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         used = tensors_in([args, list(kwargs.values())])
         self.objects.update(map(id, used))
         self.memories.update(map(memory_of, used))
-        if op._schema.is_mutable:
-            formal = op._schema.arguments
-            given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
-            written = tensors_in([given.get(argument.name) for argument in formal if argument.is_write])
-            if not self._protected.isdisjoint(map(memory_of, written)):
-                self.wrote = True
-                raise PermissionError("The tensor is borrowed.")
-        return op(*args, **kwargs)
+        if not self._protected.isdisjoint(map(memory_of, written_by(op, args, kwargs))):
+            self.wrote = True
+            raise PermissionError("The tensor is borrowed.")
+        result = op(*args, **kwargs)
+        if not op.is_view:
+            self.made_bytes += sum(each.numel() * each.itemsize for each in tensors_in(result))
+        return result
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that an operator changes."""
+    if not op._schema.is_mutable:
+        return []
+    formal = op._schema.arguments
+    given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+    return tensors_in([given.get(argument.name) for argument in formal if argument.is_write])

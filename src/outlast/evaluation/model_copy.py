@@ -66,7 +66,10 @@ class ModelCopy:
         self._namespaces = [] if self._is_stock else _saved_namespaces(self.model)
         self._scratch: list[Tensor] = []  # What the model may write to. Each call gets copies.
         self._may_draw = False
-        self._probe, self._audit = on_few_rows(lambda rows: (rows, self._audited(rows)), inputs)
+        self._probe, self._audit = on_few_rows(
+            lambda rows: (rows, self._audited(rows)), inputs, batches.fewest(inputs)
+        )
+        self.row_bytes = self._audit.made_bytes // batches.count(self._probe)  # Computed for one row.
         if not self._audit.objects.isdisjoint(map(id, model.parameters())):
             raise InputError(
                 "A copy of the model still runs the original's weights, so no fault would reach them. "

@@ -24,5 +24,8 @@ def model_in_words(model: nn.Module) -> str:
 
 def data_in_words(inputs: Batch) -> str:
     """How many rows there are, and of what shape."""
+    if batches.has_sizes(inputs):
+        height, width = batches.tensors(inputs)[0].shape[-2:]
+        return f"{batches.count(inputs):,} images, up to {height} pixels high and {width} wide"
     shapes = ("×".join(map(str, each.shape[1:])) or "1" for each in batches.tensors(inputs))
     return f"{batches.count(inputs):,} rows of {' and '.join(shapes)} numbers"

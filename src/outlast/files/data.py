@@ -12,9 +12,10 @@ from torch import nn
 
 from outlast import batches
 from outlast.cluster.cluster import first_member
-from outlast.errors import InputError, listing, require_choice
+from outlast.errors import InputError, listing, require_choice, require_count
 from outlast.examples import as_inputs
 from outlast.files import arrays, hub
+from outlast.files.annotations import annotations_of, is_detector
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.embedded import EMBEDDED
 from outlast.files.exported.program import Program
@@ -38,11 +39,13 @@ def load_data(
     model: nn.Module | None = None,
     drop_incomplete: bool = False,
     normalise: str | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> Dataset:
     """Read an embedded set, a table or DataFrame, an .npz or IDX file, a folder of images, or lines of text.
 
     Args:
-        source: A path, a DataFrame, or "digits", "iris" or "spheres".
+        source: A path, a DataFrame, or "digits", "iris" or "spheres". A detector's images may have YOLO
+            labels, or be named by a file of COCO labels.
         target: The column or array to predict, or "none" for unlabelled data. By default the last column.
         task: The name of the task, such as "classification" or "regression". It decides how the target is
             read, and is the default task of the calls that get the data.
@@ -51,6 +54,7 @@ def load_data(
         drop_incomplete: Leave out a table's rows that lack a value. By default they are refused.
         normalise: For images: "imagenet", or means and deviations such as "0.5/0.25" or, by channel,
             "0.5,0.4,0.3/0.2,0.2,0.2".
+        image_size: For a detector: the height and width to stretch each image to.
 
     >>> data = load_data("iris")
     >>> len(data), data.task, data.classes
@@ -61,7 +65,12 @@ def load_data(
     # A DataFrame's columns may be labelled with numbers.
     ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
     target = None if target is None else str(target)
-    data = _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
+    if _holds_scenes(source, task, model, image_size):
+        data = _scenes(Path(source), target, ignore, model, image_size)  # type: ignore[arg-type]
+    elif image_size is not None:
+        raise InputError("--image-size is for a detector's images. If these are, pass --task detection.")
+    else:
+        data = _load(source, target, ignore, model, _expected(task, model), drop_incomplete, task)
     return replace(_with_normalisation(data, normalise, source, model), named_task=task)
 
 
@@ -69,6 +78,9 @@ def load_alike(
     source: str | os.PathLike[str] | pd.DataFrame, other: Dataset, model: nn.Module | None
 ) -> Dataset:
     """Read the columns, target and task of `other` from a second source, unless the model knows its own."""
+    if isinstance(other.targets, dict):  # Objects, whose classes the model names.
+        size = None if batches.has_sizes(other.inputs) else tuple(other.inputs.shape[-2:])  # type: ignore[union-attr]
+        return load_data(source, task="detection", model=model, normalise=other.normalised, image_size=size)
     expected = _expected(other.task, model)
     if not expected.layout.columns:
         expected = replace(expected, layout=other.schema)
@@ -77,6 +89,32 @@ def load_alike(
         expected = replace(expected, classes=other.classes)
     data = _with_normalisation(_load(source, None, [], model, expected), other.normalised, source, model)
     return replace(data, named_task=other.named_task)
+
+
+def _holds_scenes(source: Any, task: str | None, model: nn.Module | None, size: object) -> bool:
+    """Whether these are a detector's images. Unlabelled ones stay as Hugging Face batches them."""
+    if not isinstance(source, str | os.PathLike) or source in EMBEDDED or task not in (None, "detection"):
+        return False
+    if not (path := Path(source)).is_dir():
+        return path.is_file() and path.suffix.lower() == ".json"
+    if task or not is_detector(model):
+        return bool(task)
+    return bool(size or not hub.origin(model) or annotations_of(path, sorted(path.rglob("*.*"))))
+
+
+def _scenes(
+    path: Path, target: str | None, ignore: list[str], model: nn.Module | None, size: tuple[int, int] | None
+) -> Dataset:
+    from outlast.files.media import read_scenes
+
+    if ignore or target not in (None, "none"):
+        raise InputError(f"{path} has no columns to ignore, or to take a target from.")
+    if size is not None and not (isinstance(size, tuple | list) and len(size) == 2):
+        raise InputError(f"image_size is a height and a width; got {size!r}.")
+    for side in size or ():
+        require_count("Each side of image_size", side)
+    data = read_scenes(path, model, size and (size[0], size[1]), labelled=not target)
+    return data if model is None else replace(data, inputs=as_inputs(data.inputs, model))
 
 
 def _with_normalisation(data: Dataset, how: str | None, source: Any, model: nn.Module | None) -> Dataset:

@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from outlast.batches import Batch
+from outlast import batches
+from outlast.batches import IMAGES, SIZES, Batch
 from outlast.cluster.cluster import first_member
 from outlast.errors import InputError, listing
 from outlast.files import hub
+from outlast.files.annotations import annotations_of, read_coco
 from outlast.files.dataset import Dataset, Schema
 from outlast.files.exported.program import Program
 from outlast.files.exported.steps import Input
@@ -24,6 +26,8 @@ from outlast.files.text import TextColumn, read_utf8
 from outlast.memory_limits import require_memory
 
 type Pixels = NDArray[Any] | Tensor
+type Size = tuple[int, int]  # A height and a width.
+_PROCESSED = "Images are prepared by the model's own image processor."
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -62,6 +66,40 @@ def read_images(folder: Path, model: nn.Module | None, expected: Expected, *, la
     return Dataset(inputs, targets, Schema(classes=classes), tuple(notes))
 
 
+def read_scenes(path: Path, model: nn.Module | None, size: Size | None, *, labelled: bool) -> Dataset:
+    """A detector's images, from a folder or a COCO file, with the objects in them. None is cropped."""
+    if path.is_dir():
+        paths: Sequence[Path] = [path / image for image in _find_images(path)[0]]
+        annotations = annotations_of(path, paths) if labelled else None
+    else:
+        annotations = read_coco(path)
+    paths, origin, shape = (
+        annotations.images if annotations else paths,
+        hub.origin(model),
+        _declared_shape(model),
+    )
+    if origin is None:
+        channels, size = (shape[0], size or (shape[1], shape[2])) if shape else (3, size)
+        images = _each(paths, lambda image: torch.tensor(_fitted(image, channels, size, Image.Image.resize)))
+        notes = ["Images are read as values from 0 to 1."]
+    else:
+        processor = hub.image_processor(origin)
+        resizing = {"size": {"height": size[0], "width": size[1]}} if size else {}
+        images = _each(
+            paths, lambda k: processor(_as_rgb(k), return_tensors="pt", **resizing).pixel_values[0]
+        )
+        notes = [_PROCESSED]
+    inputs: Batch = _padded(images)
+    if size:
+        notes.append(f"They are stretched to {size[0]}×{size[1]}.")
+    if len({image.shape for image in images}) > 1:
+        sizes = torch.tensor([image.shape[1:] for image in images])
+        inputs = {IMAGES if origin is None else "pixel_values": inputs, SIZES: sizes}  # type: ignore[dict-item]
+        notes.append("They differ in size, so the model is given one at a time.")
+    targets, note = annotations.targets(model) if annotations and labelled else (None, "")
+    return Dataset(inputs, targets, notes=tuple(filter(None, [*notes, note])))
+
+
 def read_lines(path: Path, model: Any) -> Dataset:
     """One input for each line that is not blank, from the tokenizer of a Hugging Face model."""
     lines = [line.strip() for line in read_utf8(path).decode().split("\n") if line.strip()]
@@ -86,23 +124,26 @@ def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     return images, others
 
 
+def _each(paths: Sequence[Path], prepared: Callable[[Image.Image], Tensor]) -> list[Tensor]:
+    """One at a time, since the originals can be far larger."""
+    first = prepared(_opened(paths[0]))
+    require_memory(f"{len(paths):,} images of {_size(first)}", 2 * len(paths) * first.nbytes)
+    return [first, *(prepared(_opened(path)) for path in paths[1:])]
+
+
 def _processed(paths: Sequence[Path], model: Any) -> tuple[Batch, list[str]]:
     """Images as a Hugging Face model's processor prepares a batch of them, and notes on how."""
-    processor, images = hub.image_processor(model), []
-    for path in paths:  # One at a time, since the originals can be far larger.
-        prepared = processor(_as_rgb(_opened(path)), return_tensors="pt")
-        images.append(image := prepared["pixel_values"][0])
-        if len(images) == 1:
-            require_memory(f"{len(paths):,} images of {_size(image)}", 2 * len(paths) * image.nbytes)
-        if not getattr(processor, "do_pad", False):
-            _require_alike(path, image, paths[0], images[0])
+    processor = hub.image_processor(model)
+    images = _each(paths, lambda image: processor(_as_rgb(image), return_tensors="pt").pixel_values[0])
+    for path, image in () if getattr(processor, "do_pad", False) else zip(paths, images, strict=True):
+        _require_alike(path, image, paths[0], images[0])
     inputs = {"pixel_values": _padded(images)} | hub.decoder_start(model, len(paths))
-    notes = ["Images are prepared by the model's own image processor."]
+    notes = [_PROCESSED]
     if "decoder_input_ids" in inputs:
         notes.append(hub.FIRST_TOKEN_NOTE)
     if len({image.shape for image in images}) > 1:
         notes.append(f"They are padded to {_size(inputs['pixel_values'][0])}.")
-        if "pixel_mask" in prepared:
+        if "pixel_mask" in processor(_as_rgb(_opened(paths[0]))):
             inputs["pixel_mask"] = _padded(
                 [torch.ones((), dtype=torch.long).expand(each.shape[1:]) for each in images]
             )
@@ -113,10 +154,7 @@ def _padded(images: Sequence[Tensor]) -> Tensor:
     """A batch, with zeros below and to the right of the smaller images."""
     shape = [max(lengths) for lengths in zip(*(image.shape for image in images), strict=True)]
     require_memory(f"{len(images):,} padded images", len(images) * math.prod(shape) * images[0].itemsize)
-    batch = images[0].new_zeros(len(images), *shape)
-    for row, image in zip(batch, images, strict=True):
-        row[*map(slice, image.shape)] = image
-    return batch
+    return batches.padded(images)
 
 
 def _declared_shape(model: nn.Module | None) -> list[int] | None:
@@ -128,22 +166,23 @@ def _declared_shape(model: nn.Module | None) -> list[int] | None:
     return None
 
 
-def _fitted(image: Image.Image, channels: int, height: int, width: int) -> NDArray[np.float32]:
+def _fitted(
+    image: Image.Image, channels: int, size: Size | None, resize: Callable[..., Image.Image]
+) -> NDArray[np.float32]:
     """Each channel is resized as floats, which keeps the depth of a 16-bit image."""
     pixels = _pixels(image.convert("L") if channels == 1 and not image.mode.startswith(("I", "F")) else image)
-    if pixels.shape[1:] != (height, width):
-        planes = (
-            ImageOps.fit(Image.fromarray(each), (width, height), Image.Resampling.BILINEAR) for each in pixels
-        )
+    if size and pixels.shape[1:] != size:
+        planes = (resize(Image.fromarray(each), size[::-1], Image.Resampling.BILINEAR) for each in pixels)
         pixels = np.stack([np.asarray(plane) for plane in planes])
-    return np.broadcast_to(pixels, (channels, height, width))
+    return np.broadcast_to(pixels, (channels, *pixels.shape[1:]))
 
 
 def _stacked(paths: Sequence[Path], shape: list[int] | None) -> NDArray[Any]:
     """[images, channels, height, width]. Among colour images, a grey one fills every channel."""
     stack = np.empty((len(paths), 0), np.float32)
     for row, path in enumerate(paths):
-        image = _pixels(_opened(path)) if shape is None else _fitted(_opened(path), *shape)
+        opened = _opened(path)
+        image = _fitted(opened, shape[0], (shape[1], shape[2]), ImageOps.fit) if shape else _pixels(opened)
         if row:
             _require_alike(path, image, paths[0], stack[0])
         if len(image) > stack.shape[1]:  # The first image, or the first in colour.

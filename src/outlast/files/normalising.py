@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from outlast.batches import IMAGES
 from outlast.errors import InputError
 from outlast.files.dataset import Dataset
 
@@ -13,13 +14,14 @@ _NAMED = {"imagenet": "0.485,0.456,0.406/0.229,0.224,0.225"}
 
 def normalised(data: Dataset, how: str) -> Dataset:
     """Images less a mean and over a deviation. `how` is a name, or `MEANS/DEVIATIONS` with commas."""
-    images = data.inputs
+    images = data.inputs.get(IMAGES) if isinstance(data.inputs, dict) else data.inputs
     if not (isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point()):
         raise InputError("Only images, as floats of channels × height × width, can be normalised.")
     means, deviations = _parsed(how, images.shape[1])
     mean, deviation = (images.new_tensor(each).reshape(-1, 1, 1) for each in (means, deviations))
     note = f"Images are then normalised, with means {means} and deviations {deviations}."
-    return replace(data, inputs=images.sub_(mean).div_(deviation), notes=(*data.notes, note), normalised=how)
+    images.sub_(mean).div_(deviation)
+    return replace(data, notes=(*data.notes, note), normalised=how)
 
 
 def _parsed(how: str, channels: int) -> tuple[list[float], list[float]]:

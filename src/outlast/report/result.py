@@ -39,6 +39,14 @@ class Origin:
     subject: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Example:
+    """One case to look at. Its `cells` stand side by side: under each heading, text or a PNG."""
+
+    title: str
+    cells: Mapping[str, str | bytes]
+
+
 class Result(ABC):
     """An answer that can be printed, shown in a notebook and saved."""
 
@@ -63,6 +71,10 @@ class Result(ABC):
     @abstractmethod
     def figures(self) -> dict[str, Figure]:
         """The plots, by file stem."""
+
+    def examples(self) -> list[Example]:
+        """What the worst faults did."""
+        return []
 
     @abstractmethod
     def assumptions(self) -> list[str]:

@@ -7,11 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from outlast.batches import Batch
+from outlast.cluster.boxes import has_queries, is_box_list
 from outlast.cluster.cluster import first_member
 from outlast.errors import InputError, require_choice
 from outlast.heads import heads_of, is_from_transformers
+from outlast.modules import OneByOne
 from outlast.tasks.classification import Classification, MultiLabel, NextToken, Segmentation
 from outlast.tasks.comparison import Comparison
+from outlast.tasks.decoding import holds_only_boxes
+from outlast.tasks.detection import Detection
 from outlast.tasks.generation import Generation, are_tokens
 from outlast.tasks.metrics import Metric
 from outlast.tasks.padding import UNLABELLED
@@ -27,6 +31,7 @@ TASKS: dict[str, type[Task]] = {
     "segmentation": Segmentation,
     "next-token": NextToken,
     "generation": Generation,
+    "detection": Detection,
 }
 _PREDICTIONS: dict[str, Any] = {
     "class": "classification",
@@ -100,6 +105,8 @@ class Request:
             task = TASKS[self.task]()
         if isinstance(task, Generation):
             task = task.spelling_as(model)
+        if isinstance(task, Detection):
+            task = task.completed(model, labelled=labels is not None)
         return task if self.metric is None else task.replaced(metric=self.metric)
 
 
@@ -107,6 +114,13 @@ def default_task(model: nn.Module, output: Any, labels: Batch | None, needs_labe
     """The task that the model declares, or that of a plain case. Anything else is refused."""
     if (declared := declared_task(model, output)) is not None:
         return declared
+    if holds_only_boxes(first := output[0] if isinstance(output, OneByOne) else output):
+        return Detection()
+    if is_box_list(first) or has_queries(first):
+        raise InputError(
+            "The detector gives more than boxes, or is of an unknown kind. To judge its boxes alone, pass "
+            "task=outlast.Detection() (--task detection)."
+        )
     heads = heads_of(output)
     if len(heads) != 1:
         return Classification()  # Reading the outputs then names them.

@@ -34,7 +34,7 @@ def settled_task(
         return task
 
     with evaluating(), in_mode(model, training=False), seeded(0):
-        return on_few_rows(settled, inputs)
+        return on_few_rows(settled, inputs, 1 if batches.has_sizes(inputs) else 2)
 
 
 def runner(request: Request) -> Callable[[Any, Batch], Any]:
@@ -43,9 +43,9 @@ def runner(request: Request) -> Callable[[Any, Batch], Any]:
     return forward if task is None else task.outline
 
 
-def on_few_rows[Found](attempt: Callable[[Batch], Found], inputs: Batch) -> Found:
-    """An attempt on two rows or, as a model may be built for one size of batch, on a whole batch."""
-    for rows in (batches.take(inputs, slice(2)), next(batches.split(inputs))):
+def on_few_rows[Found](attempt: Callable[[Batch], Found], inputs: Batch, few: int = 2) -> Found:
+    """An attempt on a `few` rows or, as a model may be built for one size of batch, on a whole batch."""
+    for rows in (batches.take(inputs, slice(few)), next(batches.split(inputs))):
         try:
             return attempt(rows)
         except Exception as error:  # The user's own code, which may raise anything.

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -40,6 +40,7 @@ class Task(ABC):
     metric: Metric | None = None
 
     worst: ClassVar[float] = 0.0  # The least that the task's own score can be.
+    kinds: ClassVar[Mapping[str, str]] = {}  # The kinds of change that it tells apart, each with its words.
 
     def __post_init__(self) -> None:
         require_metric(self.metric)
@@ -86,6 +87,14 @@ class Task(ABC):
     @abstractmethod
     def changed(self, healthy: Any, faulty: Any) -> Tensor:
         """For each row, whether two sets of answers differ."""
+
+    def differences(self, healthy: Any, faulty: Any) -> Tensor:
+        """`[rows, kinds]`: how many changes of each of the `kinds` there are between two sets of answers."""
+        raise NotImplementedError
+
+    def shown(self, inputs: Batch, healthy: Any, faulty: Any) -> dict[str, str | bytes]:
+        """One row's outputs for a report: under each heading, text or a PNG."""
+        return {}
 
     @property
     def changed_if(self) -> str:
