@@ -1,6 +1,8 @@
 """Compensation against exhaustive searches and SciPy's bounded least squares."""
 
+import tempfile
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,9 +14,11 @@ from torch import nn
 
 import outlast
 from outlast import Exactly, InputError, NumberFormat, Wear, damage
+from outlast.copying import copied
 from outlast.faults.sites import sites_of
 from outlast.hardening.compensation.products import Products
-from outlast.hardening.compensation.words import nearest_run
+from outlast.hardening.compensation.runs import Runs, StuckBits
+from outlast.hardening.method import Context
 from outlast.modules import seeded
 
 
@@ -41,7 +45,7 @@ def test_the_nearest_run_holds_the_nearest_allowed_number(number):
         hold, held, other = torch.randint(len(patterns), (3, 100))
         wanted = values[values.isfinite()][torch.randint(int(values.isfinite().sum()), (100,))]
     hold = hold & other | 1 << other % number.bits
-    for k, ends in enumerate(zip(*nearest_run(number, wanted, hold, held & hold), strict=True)):
+    for k, ends in enumerate(zip(*Runs(number, StuckBits(hold, held & hold)).nearest(wanted), strict=True)):
         allowed = (patterns ^ held[k]) & hold[k] == 0
         if (allowed & values.isfinite()).any():
             best = (values[allowed & values.isfinite()] - wanted[k]).abs().min()
@@ -103,6 +107,46 @@ class Twice(nn.Module):
 
     def forward(self, x):
         return self.head(self.shared(x * (torch.arange(24) < 12)) + self.shared(x))
+
+
+def by_torch_ao(model, x):
+    quantisation = torch.ao.quantization
+    model = nn.Sequential(quantisation.QuantStub(), *model, quantisation.DeQuantStub()).eval()
+    model.qconfig = quantisation.get_default_qconfig()
+    (model := quantisation.prepare(model))(x)
+    return quantisation.convert(model)
+
+
+def by_onnxruntime(form):
+    def quantised(model, x):
+        ort = pytest.importorskip("onnxruntime.quantization")
+
+        class Rows(ort.CalibrationDataReader):
+            get_next = staticmethod(partial(next, iter([{"x": x.numpy()}]), None))
+
+        with tempfile.TemporaryDirectory() as folder:
+            plain, path = f"{folder}/float.onnx", f"{folder}/int8.onnx"
+            torch.onnx.export(model, (x,), plain, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
+            ort.quantize_static(plain, path, Rows(), ort.QuantFormat[form], per_channel=True)
+            return outlast.load(path)
+
+    return quantised
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("quantised", [by_torch_ao, by_onnxruntime("QDQ"), by_onnxruntime("QOperator")])
+def test_deployed_forms_do_better_than_their_nearest_codes(quantised):
+    with seeded(0):
+        x = correlated(200, 64).view(-1, 4, 4, 4)
+        model = quantised(nn.Sequential(nn.Conv2d(4, 12, 3), nn.Flatten(), nn.Linear(48, 5)).eval(), x)
+    chip, healthy = Wear("stuckbit", "links", Exactly(fraction=0.1)).sample(model), predict(model, x)
+    nearest = copied(model)
+    for holder in outlast.Compensate().holders(nearest, Context(chip, 0, x, None, None)).values():
+        holder.write_nearest()
+    errors = [
+        error(each, chip, x, healthy) for each in (model, nearest, hardened(model, "compensate", chip, x))
+    ]
+    assert errors[0] > 2 * errors[1] > 20 * errors[2]
 
 
 def test_a_layer_that_runs_twice_is_solved_for_both():

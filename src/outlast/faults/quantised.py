@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from outlast.faults.formats import NumberFormat
-from outlast.faults.sites import CHECK_BITS, Sites, register_sites
+from outlast.faults.sites import CHECK_BITS, Scales, Sites, register_sites
 
 _NARROW = {getattr(torch, f"int{bits}"): bits for bits in range(1, 8)}
 
@@ -20,6 +20,12 @@ def _torchao(weight: Any, sites: Sites) -> Sites:
         codes = replace(codes, format=NumberFormat.integers(bits, codes.tensor.dtype, signed=True))
     if "zero_point" in sites and codes.tensor.shape == weight.shape:
         codes = replace(codes, zeros=partial(_by_block, sites["zero_point"].tensor, weight.block_size))
+    if (
+        "scale" in sites
+        and codes.tensor.shape == weight.shape
+        and sites["scale"].tensor.shape[:1] == weight.shape[:1]
+    ):
+        codes = replace(codes, scales=Scales(sites["scale"].tensor, 0))
     return sites | {"": codes}
 
 
@@ -74,7 +80,12 @@ def _mark(sites: Sites, codes: str, scale: Any, zero_point: Any, axis: int | Non
             sites[name] = replace(sites[name], kind=kind)
     site, zero = sites[codes], sites[zero_point].tensor if zero_point in sites else zero_point
     zeros = partial(by_channel, zero, axis, site.tensor.ndim) if isinstance(zero, Tensor | int) else None
-    sites[codes] = replace(site, kind="weight" if site.tensor.ndim > 1 else "bias", zeros=zeros)
+    scales = None
+    if scale in sites and axis is not None and sites[scale].tensor.shape == (site.tensor.shape[axis],):
+        scales = Scales(sites[scale].tensor, axis % site.tensor.ndim)
+    sites[codes] = replace(
+        site, kind="weight" if site.tensor.ndim > 1 else "bias", zeros=zeros, scales=scales
+    )
 
 
 def by_channel(zero_point: Tensor | int, axis: int | None, axes: int) -> Tensor:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,13 @@ type Finder = Callable[[Any, Sites], Sites]
 _FINDERS: dict[type | str, list[Finder]] = defaultdict(list)
 
 
+class Scales(NamedTuple):
+    """A `tensor` of scales, whose first axis goes with that `axis` of their codes."""
+
+    tensor: Tensor
+    axis: int
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """Stored numbers that a fault can strike.
@@ -35,6 +42,7 @@ class Site:
         write_back: Passes on a write, where `tensor` is only a copy of what the model computes with.
         names: Every name that it goes by in the model. The first is its own.
         is_view: Whether its memory is counted under another site.
+        scales: For codes, their scales, if each channel has its own.
     """
 
     kind: str
@@ -46,6 +54,7 @@ class Site:
     write_back: Callable[[], None] | None = None
     names: tuple[str, ...] = ()
     is_view: bool = False
+    scales: Scales | None = None
 
     @property
     def name(self) -> str:

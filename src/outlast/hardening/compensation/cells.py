@@ -1,17 +1,66 @@
 """Weights on a crossbar, some of whose cells are stuck: their places, signs and gains."""
 
+from collections.abc import Sequence
+
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from outlast.crossbars.tiles import Tiles
-from outlast.hardening.compensation.solver import Memory
+from outlast.faults.records import Hits
+from outlast.faults.sites import Site
+from outlast.hardening.compensation.holder import Holder, read_back
+from outlast.hardening.compensation.products import Product
+from outlast.hardening.compensation.routing import routes
+from outlast.hardening.compensation.solver import Memory, write_nearest
 
 _CLIPS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1.0)  # As shares of an output's largest weight.
 _UNAVOIDED = 0.2  # About the share of their harm that weights pinned far from 0 still do after routing.
 
 
-class Cells(Memory):
+class InCells(Holder):
+    """A crossbar. Until it is solved, the model computes with its clean weight."""
+
+    def __init__(self, site: Site, hits: Hits, tiles: Tiles, reroutes: bool) -> None:
+        super().__init__(site, hits, tiles.clean().contiguous())
+        self.tiles, self._reroutes = tiles, reroutes
+
+    def is_covered_by(self, products: Sequence[Product]) -> bool:
+        return super().is_covered_by(products) and all(map(self._outputs, products))
+
+    def memory(self, product: Product) -> Memory:
+        outputs = self._outputs(product)
+        assert outputs is not None
+        return self._cells(outputs)
+
+    def write_nearest(self) -> None:
+        write_nearest(
+            self._cells(slice(0, len(self.tiles.gain))), self.tiles.as_matrix(self.stored)[None].float()
+        )
+        self.show()
+
+    def show(self) -> None:
+        self.stored.copy_(self.tiles())
+
+    def finish(self, clean: Tensor | None) -> None:
+        assert clean is not None
+        self.tiles.remember(clean)
+
+    def _outputs(self, product: Product) -> slice | None:
+        """The whole groups of outputs that a product computes, if that is what it does."""
+        tiles, index = self.tiles, product.index(self.stored).transpose(0, 1).flatten(1)
+        places = tiles.as_matrix(torch.arange(self.stored.numel()).view(tiles.shape))
+        width, in_group = index.shape[1], places.shape[1] // tiles.groups
+        spans = (slice(start, start + width) for start in range(0, places.shape[1], in_group))
+        fitting = (each for each in spans if width % in_group == 0 and torch.equal(places[:, each], index))
+        return next(fitting, None)
+
+    def _cells(self, outputs: slice) -> _Cells:
+        read = read_back(self.site, self.hits, -1).float()  # A sound cell keeps this pattern, which is NaN.
+        read = read.clamp(0, 1)
+        return _Cells(self.tiles, read.nan_to_num(0), read.nan_to_num(1), outputs, self._reroutes)
+
+
+class _Cells(Memory):
     """Some `outputs` of a crossbar whose cells each lie between `least` and `most`."""
 
     def __init__(self, tiles: Tiles, least: Tensor, most: Tensor, outputs: slice, reroutes: bool) -> None:
@@ -59,50 +108,14 @@ class Cells(Memory):
         return torch.stack(gains).gather(0, torch.stack(costs).argmin(0, keepdim=True))[0]
 
     def _route(self, shares: Tensor, harm: Tensor) -> None:
-        """In each tile, give the outputs columns and signs, then the inputs rows, then the outputs again."""
         tiles, first = self._tiles, self._outputs.start
         for down, across, inputs, outputs in tiles.spans():
             if first <= outputs.start < self._outputs.stop:
                 own = inputs, slice(outputs.start - first, outputs.stop - first)
-                # How far each place reaches upwards and downwards, in halves of a sound one's reach.
                 ends = torch.stack([self._high[inputs, outputs], -self._low[inputs, outputs]])
-                routes = _routes(shares[own], harm[own], (2 / tiles.reach * ends).round_())
-                tiles.rows[inputs, across], tiles.columns[down, outputs], tiles.flipped[down, outputs] = (
-                    routes
-                )
-
-
-def _routes(shares: Tensor, harm: Tensor, reaches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """One tile's rows, columns and flips."""
-    short = [reach for reach in range(-2, 2) if (reaches == reach).any()]
-    if not short:
-        rows, columns = (torch.arange(size, device=shares.device) for size in shares.shape)
-        return rows, columns, torch.zeros_like(columns, dtype=torch.bool)
-    both = torch.stack([shares, -shares])
-    clipped = (both - 1).relu_().square_()
-    # What a weight loses at a place that falls short upwards and downwards, and the places that do.
-    up, down = torch.stack([((both - reach / 2).relu_().square_() - clipped) * harm for reach in short], 1)
-    above, below = torch.stack([reaches == reach for reach in short], 1).to(shares.dtype)
-    # A flip swaps the two directions, so it keeps the cost's even part and negates its odd part.
-    even, odd, is_even, is_odd = up + down, up - down, above + below, above - below
-
-    def columns_under(rows: Tensor | slice) -> tuple[Tensor, Tensor]:
-        common = even.flatten(0, 1).T @ is_even[:, rows].flatten(0, 1)
-        signed = odd.flatten(0, 1).T @ is_odd[:, rows].flatten(0, 1)
-        columns = _assigned(common - signed.abs())
-        return columns, signed.gather(1, columns[:, None])[:, 0] > 0
-
-    columns, flipped = columns_under(slice(None))
-    costs = even @ is_even[..., columns].mT + (odd * (1 - 2 * flipped)) @ is_odd[..., columns].mT
-    rows = _assigned(costs.sum(0))
-    return rows, *columns_under(rows)
-
-
-def _assigned(costs: Tensor) -> Tensor:
-    """The column for each row in the cheapest matching."""
-    costs = costs - costs.mean(1, keepdim=True)  # This changes no choice, and shortens the search.
-    costs -= costs.mean(0)
-    return torch.from_numpy(linear_sum_assignment(costs.cpu().numpy())[1]).to(costs.device)
+                rows, columns, flipped = routes(shares[own], harm[own], (2 / tiles.reach * ends).round_())
+                tiles.rows[inputs, across], tiles.columns[down, outputs] = rows, columns
+                tiles.flipped[down, outputs] = flipped
 
 
 def _as_matrix(weights: Tensor) -> Tensor:

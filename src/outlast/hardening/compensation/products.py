@@ -1,16 +1,20 @@
 """Finding where a running model multiplies by its stored weights, whatever its layers' classes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from outlast.faults.sites import sites_of
 
 # The place of the inputs among each product's arguments. The weight comes next.
 _PRODUCTS = {"mm": 0, "_int_mm": 0, "bmm": 0, "addmm": 1, "convolution": 0}
@@ -63,9 +67,9 @@ class Product:
 
     def index(self, stored: Tensor) -> Tensor:
         """The row-major place of each of those in the stored tensor."""
-        places = torch.arange(stored.numel()).view(stored.shape)
+        places = torch.empty_like(stored, dtype=torch.long, device="cpu")  # In its layout, which views need.
         return self._in_groups(
-            self.origin.moves(torch.empty_like(stored, dtype=torch.long, device="cpu").copy_(places))
+            self.origin.moves(places.copy_(torch.arange(stored.numel()).view(stored.shape)))
         )
 
     def samples(self, most: int, seed: int) -> Tensor:
@@ -149,6 +153,29 @@ class Products(TorchDispatchMode):
             window = Window(size, stride, padding, dilation, groups)
         shape = weight.shape[1:] if name == "bmm" else weight.shape
         return Product(self._origins[weight], (weight.storage_offset(), *shape), inputs, window)
+
+
+@contextmanager
+def unpacking(model: nn.Module, stored: Mapping[str, Tensor]) -> Iterator[None]:
+    """Have the opaque layers of `torch.ao` first multiply by their `stored` codes where that can be seen."""
+
+    def multiply(codes: Tensor, zeros: Tensor, layer: Any, args: tuple[Tensor, ...]) -> None:
+        inputs, weight = args[0].dequantize(), codes.float() - zeros
+        if weight.ndim == 2:
+            F.linear(inputs, weight)
+        else:
+            sliding = layer.stride, layer.padding, layer.dilation
+            torch.convolution(
+                inputs, weight, None, *sliding, layer.transposed, layer.output_padding, layer.groups
+            )
+
+    sites = sites_of(model)
+    with ExitStack() as undo:
+        for name, codes in stored.items():
+            if sites[name].write_back and (zeros := sites[name].zeros):
+                layer = model.get_submodule(name.rpartition(".")[0])
+                undo.enter_context(layer.register_forward_pre_hook(partial(multiply, codes, zeros())))
+        yield
 
 
 def _tensors(arguments: Sequence[Any]) -> list[Tensor]:

@@ -18,12 +18,13 @@ class Memory(ABC):
 
     step: Tensor | None = None
 
-    def arrange(self, wanted: Tensor, harm: Tensor) -> None:  # noqa: B027
+    @abstractmethod
+    def arrange(self, wanted: Tensor, harm: Tensor) -> None:
         """Settle which part holds which weight, given what a squared error costs at each input."""
 
     @abstractmethod
     def bounds(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        """For each weight, the ends of the nearest interval that can be held."""
+        """For each weight, the ends of its interval. A crossbar's gains first adapt to what is `wanted`."""
 
     @abstractmethod
     def write(self, weights: Tensor) -> None:
@@ -42,9 +43,9 @@ class Moments:
         """Take in `[groups, samples, inputs]` as each model has them."""
         self.count += mended.shape[1]
         self.lacking.baddbmm_(mended.mT, (healthy - mended) @ self.clean)
-        for start in range(0, mended.shape[2], 4 * _BLOCK):  # The lower triangle is enough.
-            end = start + 4 * _BLOCK
-            self.second[:, start:end, :end] += mended[..., start:end].mT @ mended[..., :end]
+        for start in range(0, mended.shape[2], 2 * _BLOCK):  # The lower triangle is enough.
+            end = start + 2 * _BLOCK
+            self.second[:, start:end, :end].baddbmm_(mended[..., start:end].mT, mended[..., :end])
 
     @property
     def is_usable(self) -> bool:
@@ -66,25 +67,24 @@ def write_best(memory: Memory, moments: Moments) -> None:
     at once. Rounding then passes each weight's error on to those still to come.
     """
     hessian = _damped(moments)
-    factor = torch.linalg.cholesky(hessian)
-    halfway = torch.linalg.solve_triangular(factor, moments.lacking, upper=False)
-    wanted = moments.clean + torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
-
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     stiffness = _STIFFNESS * diagonal[..., None]
-    diagonal *= 1 + _STIFFNESS
+    diagonal += stiffness[..., 0]
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
+    diagonal -= stiffness[..., 0]
+
+    wanted = moments.clean.baddbmm(inverse, moments.lacking)
     # An error costs only what the weights on correlated inputs cannot make up for.
     memory.arrange(wanted, 1 / inverse.diagonal(dim1=1, dim2=2)[..., None] - stiffness)
-
     held, tension = wanted.clamp(*memory.bounds(wanted)), torch.zeros_like(wanted)
     for _ in range(_ITERATIONS):
-        free = wanted.baddbmm(inverse, (held - tension - wanted).mul_(stiffness))
+        free = wanted.baddbmm(inverse, (held - tension - moments.clean).mul_(stiffness))
         pulled = held.lerp_(free, _OVERSHOOT).add_(tension)
         low, high = memory.bounds(pulled)
         held = pulled.clamp(low, high)
         tension = pulled.sub_(held)
-    memory.write(held if memory.step is None else _rounded(held, low, high, memory.step, factor))
+    del inverse
+    memory.write(held if memory.step is None else _rounded(held, low, high, memory.step, hessian))
 
 
 def _damped(moments: Moments) -> Tensor:
@@ -100,8 +100,9 @@ def _on_grid(values: Tensor, low: Tensor, high: Tensor, step: Tensor) -> Tensor:
     return torch.addcmul(low, ((values - low) / step).nan_to_num_().round_(), step).clamp_(low, high)
 
 
-def _rounded(weights: Tensor, low: Tensor, high: Tensor, step: Tensor, factor: Tensor) -> Tensor:
-    """Babai's nearest plane, which GPTQ also is: from the last input back, under a Cholesky `factor`."""
+def _rounded(weights: Tensor, low: Tensor, high: Tensor, step: Tensor, hessian: Tensor) -> Tensor:
+    """Babai's nearest plane, which GPTQ also is: from the last input back to the first."""
+    factor = torch.linalg.cholesky(hessian)
     feedback = factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None].clone())
     aims, errors, step = weights.clone(), torch.empty_like(weights), step.expand_as(weights)
     for end in range(weights.shape[1], 0, -_BLOCK):

@@ -1,117 +1,124 @@
 """Weights in digital memory, some of whose bits are stuck."""
 
-from dataclasses import replace
+import math
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outlast.faults.formats import NumberFormat
 from outlast.faults.records import Hits
 from outlast.faults.sites import Site
-from outlast.faults.weights import WeightFaults
-from outlast.faults.words import as_words
-from outlast.hardening.compensation.solver import Memory
+from outlast.hardening.compensation.holder import Holder, read_back
+from outlast.hardening.compensation.products import Product
+from outlast.hardening.compensation.runs import Runs, StuckBits
+from outlast.hardening.compensation.solver import Memory, write_nearest
+
+_CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)  # As shares of an output's scale.
+_HOPELESS = 1000  # No weight can make up for one that is stuck at so many times the largest.
 
 
-def read_back(site: Site, hits: Hits, written: int) -> Tensor:
-    """What a site's failed memory reads when every word is `written` so, as a memory test finds out."""
-    scratch = torch.empty_like(site.tensor, memory_format=torch.contiguous_format)
-    as_words(scratch).fill_(written)
-    WeightFaults(replace(site, tensor=scratch, write_back=None), hits).advance(float("inf"))
-    return scratch
+class InWords(Holder):
+    """A tensor of numbers. They keep to their healthy range, which saturated ones are pinned to.
 
-
-class Stuck(NamedTuple):
-    """For each number, the bits that are stuck, and those of them that read 1."""
-
-    hold: Tensor
-    held: Tensor
-
-    @classmethod
-    def found(cls, site: Site, hits: Hits, index: Tensor) -> Stuck:
-        """Those of some of a site's numbers."""
-        assert site.format is not None
-        zeros, ones = (site.format.read(read_back(site, hits, word), index) for word in (0, -1))
-        return cls(~(zeros ^ ones) & site.format.field, zeros)
-
-
-class Words(Memory):
-    """The numbers at `index` of a site, each of which stands for the weight `zero + unit * number`.
-
-    Free bits keep a number within `limits`. Beyond `farthest`, no other weight could make up for it.
+    If it `rescales`, each output's scale may shrink, so that stuck bits weigh less. If it also `flips`, the
+    scale may change sign.
     """
 
-    def __init__(
-        self, site: Site, stuck: Stuck, index: Tensor, zero: Tensor, unit: Tensor, limits: tuple[float, float]
-    ) -> None:
+    def __init__(self, site: Site, hits: Hits, *, rescales: bool, flips: bool) -> None:
+        super().__init__(site, hits, site.tensor)
         assert site.format is not None
-        self._site, self._number, self._index = site, site.format, index
-        self._zero, self._unit, self._limits = zero, unit, limits
-        self._hold, self._held = (each.flatten() for each in stuck)
-        self._is_partly_stuck = bool(((self._hold != 0) & (self._hold != self._number.field)).any())
-        self._last: tuple[Tensor, Tensor] | None = None
-        self.step = None if site.tensor.is_floating_point() else unit.abs()
+        self.number = site.format
+        self.factors = [sign * clip for clip in _CLIPS for sign in (1, -1)[: 1 + flips]] if rescales else []
 
-    def bounds(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        if self._last is None or self._is_partly_stuck:
-            numbers = self._as_numbers(wanted).flatten()
-            ends = [torch.full_like(numbers, limit) for limit in self._limits]
-            struck = self._struck
-            found = nearest_run(self._number, numbers[struck], self._hold[struck], self._held[struck])
-            farthest = 1000 * max(map(abs, self._limits))
-            low, high = (each.clamp(-farthest, farthest) for each in found)
-            for end, limit in zip(ends, self._limits, strict=True):
-                end[struck] = low.clamp(min=limit).minimum(high).to(end)
-            one, other = (self._zero + self._unit * end.view(wanted.shape).to(wanted) for end in ends)
-            self._last = one.minimum(other), one.maximum(other)
-        return self._last
+    def memory(self, product: Product) -> Memory:
+        zero, one = (product.weights(torch.full_like(self.stored, number)) for number in (0, 1))
+        return _Words(self, product.index(self.stored), zero, one - zero, self.factors)
 
-    def write(self, weights: Tensor) -> None:
-        patterns = self._number.encode(self._as_numbers(weights).flatten())
-        self._number.write(
-            self._site.tensor.detach(), self._index.flatten(), patterns & ~self._hold | self._held
-        )
-        if self._site.write_back:
-            self._site.write_back()
+    def write_nearest(self) -> None:
+        lanes = torch.arange(self.number.per_word)
+        index = (torch.tensor(self.hits["index"]).unique()[:, None] * len(lanes) + lanes).view(1, 1, -1)
+        wanted = self._numbers(index)
+        write_nearest(_Words(self, index, wanted.new_zeros(()), wanted.new_ones(()), []), wanted)
 
     @cached_property
-    def _struck(self) -> Tensor:
-        return self._hold.nonzero()[:, 0]
+    def limits(self) -> tuple[float, float]:
+        """The least and the most that a free number may be."""
+        numbers = self.stored if self.number.is_native else self._numbers(torch.arange(self.site.size))
+        low, high = float(numbers.min()), float(numbers.max())
+        peak = max(-low, high)
+        return (-peak, peak) if self.stored.is_floating_point() and self.is_weight else (low, high)
 
-    def _as_numbers(self, weights: Tensor) -> Tensor:
-        return ((weights - self._zero) / self._unit).nan_to_num(0, 0, 0).cpu()
+    def stuck_bits(self, index: Tensor) -> StuckBits:
+        """Those of some numbers."""
+        zeros, ones = (self.number.read(read_back(self.site, self.hits, word), index) for word in (0, -1))
+        return StuckBits(~(zeros ^ ones) & self.number.field, zeros)
 
-
-def nearest_run(number: NumberFormat, wanted: Tensor, hold: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """The ends of the nearest run of consecutive numbers whose bits in `hold` are as in `held`."""
-    patterns, free = number.encode(wanted), ~hold & number.field
-    differing = (patterns ^ held) & hold
-    wrong = differing.nonzero()[:, 0]
-    patterns[wrong] = _nearest(
-        number, wanted[wrong], patterns[wrong], differing[wrong], free[wrong], held[wrong]
-    )
-    run = (hold & -hold) - 1  # The bits under the lowest stuck one.
-    one, other = number.decode(patterns & ~run), number.decode(patterns | run)
-    endless = torch.full_like(one, torch.inf).copysign(one)  # A float's last patterns are NaN.
-    other = torch.where(other.isnan(), endless, other)
-    return one.fmin(other), one.fmax(other)
+    def _numbers(self, index: Tensor) -> Tensor:
+        return self.number.decode(self.number.read(self.stored.detach(), index))
 
 
-def _nearest(
-    number: NumberFormat, wanted: Tensor, patterns: Tensor, differing: Tensor, free: Tensor, held: Tensor
-) -> Tensor:
-    """Allowed patterns that agree above the highest wrong bit lie together: try their ends and neighbours."""
-    below = differing
-    for doubling in range((number.bits - 1).bit_length()):
-        below = below | below >> 2**doubling
-    first = patterns & free & ~below
-    last = first | free & below
-    candidates = torch.stack([first, last, first - 1, (last | ~free) + 1], 1) & free[:, None] | held[:, None]
-    distances = (
-        (number.decode(candidates) - wanted[:, None])
-        .abs()
-        .nan_to_num(torch.inf, torch.finfo(torch.float64).max)
-    )
-    return candidates.gather(1, distances.argmin(1, keepdim=True))[:, 0]
+class _Words(Memory):
+    """The numbers at `index`, each of which stands for the weight `zero + unit * number`."""
+
+    def __init__(
+        self, holder: InWords, index: Tensor, zero: Tensor, unit: Tensor, factors: list[float]
+    ) -> None:
+        self._holder, self._index, self._zero, self._unit = holder, index, zero, unit
+        self._stuck, self._limits = holder.stuck_bits(index), holder.limits
+        self._runs = Runs(holder.number, self._stuck)
+        self._channels = self._channels_of_outputs() if factors else None
+        self._factors, self._factor = factors, unit.new_ones(())
+
+    def arrange(self, wanted: Tensor, harm: Tensor) -> None:
+        # Each weight keeps to the run that is nearest now. Letting it move between runs gained little.
+        if self._channels is not None:
+            costs = torch.stack([harm.mT @ self._errors(wanted, each).square_() for each in self._factors])
+            self._factor = wanted.new_tensor(self._factors)[costs.argmin(0)]
+        one, other = (
+            self._as_weights(end, self._factor) for end in self._ends(self._as_numbers(wanted, self._factor))
+        )
+        self._bounds = one.minimum(other), one.maximum(other)
+        self.step = None if self._holder.stored.is_floating_point() else (self._unit * self._factor).abs()
+
+    def bounds(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        return self._bounds
+
+    def write(self, weights: Tensor) -> None:
+        site, number, (hold, held) = self._holder.site, self._holder.number, self._stuck
+        patterns = number.encode(self._as_numbers(weights, self._factor)) & ~hold | held
+        number.write(site.tensor.detach(), self._index.flatten(), patterns.flatten())
+        if self._channels is not None and site.scales:
+            scales = site.scales.tensor.detach()
+            scales[self._channels] *= self._factor.view(-1, *[1] * (scales.ndim - 1)).to(scales)
+        if site.write_back:
+            site.write_back()
+
+    def _errors(self, wanted: Tensor, factor: float) -> Tensor:
+        numbers = self._as_numbers(wanted, factor)
+        return self._as_weights(numbers.round().clamp_(*self._ends(numbers)), factor).sub_(wanted)
+
+    def _ends(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the nearest runs, cut to the limits as far as each allows."""
+        least, most = self._limits
+        farthest = _HOPELESS * max(-least, most, 1)
+        low, high = (
+            end.clamp_(-farthest, farthest) for end in self._runs.nearest(numbers.clamp(least, most))
+        )
+        return low.clamp(min=least).clamp_(max=high), high.clamp(max=most).clamp_(min=low)
+
+    def _as_numbers(self, weights: Tensor, factor: Tensor | float) -> Tensor:
+        return (weights / factor).sub_(self._zero).div_(self._unit).nan_to_num_(0, 0, 0).cpu()
+
+    def _as_weights(self, numbers: Tensor, factor: Tensor | float) -> Tensor:
+        return torch.addcmul(self._zero, self._unit, numbers.to(self._unit)).mul_(factor)
+
+    def _channels_of_outputs(self) -> Tensor | None:
+        """For each output, the number of its scale, if it has one to itself."""
+        site = self._holder.site
+        assert site.scales is not None
+        shape, axis = site.tensor.shape, site.scales.axis
+        channels = self._index // math.prod(shape[axis + 1 :]) % shape[axis]
+        is_own = (channels == channels[:, :1]).all() and channels[:, 0].unique().numel() == channels[
+            :, 0
+        ].numel()
+        return channels[:, 0].flatten() if is_own and shape[axis] * channels.shape[1] == site.size else None
