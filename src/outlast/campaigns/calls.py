@@ -49,7 +49,7 @@ class HealthyPass(Watcher):
     def __init__(self, model_copy: ModelCopy, workload: Workload, memory: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls, self._room = [Call(None)], memory
-        self._open = (self.calls[0],)
+        self._open: tuple[Call, ...] = (self.calls[0],)
         self._makers: dict[int, tuple[Call, ...]] = {}  # For each memory, the calls open when it was made.
         self._keepers: dict[int, list[Call]] = {}
         self._covered: list[Call] = []

@@ -79,7 +79,8 @@ def load_alike(
 ) -> Dataset:
     """Read the columns, target and task of `other` from a second source, unless the model knows its own."""
     if isinstance(other.targets, dict):  # Objects, whose classes the model names.
-        size = None if batches.has_sizes(other.inputs) else tuple(other.inputs.shape[-2:])  # type: ignore[union-attr]
+        height, width = batches.tensors(other.inputs)[0].shape[-2:]
+        size = None if batches.has_sizes(other.inputs) else (height, width)
         return load_data(source, task="detection", model=model, normalise=other.normalised, image_size=size)
     expected = _expected(other.task, model)
     if not expected.layout.columns:

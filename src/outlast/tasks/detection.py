@@ -169,7 +169,7 @@ class Detection(Task):
         objects = _objects(targets)
         missed, phantom, misclassified = self.differences(objects, answers).T
         wrong = (missed + phantom + 2 * misclassified) / (_count(objects) + _count(answers)).clamp(min=1)
-        return wrong.where(finite_rows(answers), 1) * self.stakes(targets)
+        return self.stakes(targets).mul(wrong.where(finite_rows(answers), 1))
 
     def stakes(self, targets: Tensor) -> Tensor:
         return torch.where(_count(_objects(targets)) == 0, *self._weights)
