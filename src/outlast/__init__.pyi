@@ -63,6 +63,7 @@ from .jobs.jobs import Jobs as Jobs
 from .kernel.logistic import Logistic as Logistic
 from .life.lifetime import lifetime as lifetime
 from .life.strategies import Strategy as Strategy
+from .missions.budget import Budget as Budget
 from .missions.mission import mission as mission
 from .missions.requirement import Requirement as Requirement
 from .papers.reproduce import reproduce as reproduce

@@ -6,20 +6,22 @@ import pytest
 import torch
 import typer
 from missions.flown import BURSTS, EVERY, HOURS, RATES, X, Y, counted, flown, network
+from scipy.stats import binom
 from typer.testing import CliRunner
 
 import outlast
 from outlast import InputError, Requirement, Strategy, Upsets
 from outlast.cli.mission import mission as command
 from outlast.hardening.memory import stores_of
+from outlast.missions.exposure import Exposure
 from outlast.missions.leaks import Leaks
 from outlast.stats.estimate import Estimate
 
 SETTINGS = {"hours": HOURS, "every": EVERY, "samples": 32, "jobs": outlast.Jobs(1)}
 
 
-def run(upsets, strategies, data=(X, Y), **changes):
-    return outlast.mission(network(), data, upsets, strategies=strategies, **SETTINGS | changes)
+def run(upsets, strategies, data=(X, Y), model=None, **changes):
+    return outlast.mission(model or network(), data, upsets, strategies=strategies, **SETTINGS | changes)
 
 
 @pytest.mark.parametrize("strategy", RATES)
@@ -55,6 +57,29 @@ def test_every_drawn_pattern_gets_through_the_code(sizes):
     flips, lost = np.array(found).T
     assert flips.min() >= 2
     assert (lost > 0).mean() > 0.75  # Two upsets may undo each other, and three flips pass for one.
+
+
+@pytest.mark.parametrize(("size", "gets_through"), [(2, False), (6, False), (7, True)])
+def test_a_burst_is_counted_if_the_code_cannot_correct_it(size, gets_through):
+    coded = run(Upsets(0), "dec", model=torch.nn.Linear(4, 600, bias=False), data=X)["dec"].model
+    leaks = Leaks(coded, outlast.Burst(size), 0, np.random.default_rng(0))
+    assert leaks.stops_single_upsets != gets_through
+
+
+def test_steered_states_weigh_as_much_as_plain_ones():
+    leaks = Leaks(network(), outlast.Burst(1), 0, np.random.default_rng(0))
+    suspicion = leaks.weighed({("bias", 32): np.eye(32)[30]})
+    look = Exposure(leaks, suspicion, 3, 2, True, False, 1e-3, 1, 1).looks()[1]
+    states, weights = look.states(2000, np.random.default_rng(0))
+    cells = [state.failures[state.failures["bit"] == 30]["tensor"] for state in states]
+    biases = [
+        {states[0].names[k].split(".")[1] for k in own if "bias" in states[0].names[k]} for own in cells
+    ]
+    is_rare = np.array(list(map(len, biases))) >= 2
+    assert is_rare.mean() > 0.3
+    assert look.chance * np.average(is_rare, weights=weights) == pytest.approx(
+        binom.sf(1, 3, -math.expm1(-9e-3)), rel=0.1
+    )
 
 
 @pytest.mark.parametrize(("interleave", "share"), [(1, 0.1), (2, 0)])

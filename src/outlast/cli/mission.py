@@ -9,7 +9,7 @@ from outlast.cli.options import FAILURES, Running, Source, command, option, spli
 from outlast.cli.run import model_and_data
 from outlast.cli.upsets import Radiation
 
-_REQUIREMENT = "The requirement"
+_REQUIREMENT, _BUDGET = "The requirement", "The budget"
 _STRATEGIES = "With commas between. By default single, reload, secded+scrub, checksum+reload and scrub+tmr."
 
 
@@ -31,12 +31,25 @@ class Limits:
     ] = None
 
 
+@dataclass(frozen=True)
+class Extra:
+    """What protection may add."""
+
+    extra_storage: Annotated[
+        float | None, option(_BUDGET, "SHARE", "Choose codes that add at most this, such as 0.1.")
+    ] = None
+    extra_time: Annotated[
+        float | None, option(_BUDGET, "SHARE", "Likewise, for the time that one answer takes.")
+    ] = None
+
+
 @command
 def mission(
     source: Source,
     running: Running,
     radiation: Radiation,
     limits: Limits,
+    extra: Extra,
     per_inference: Annotated[
         float, option(FAILURES, "N", "Bit flips in the activations of one inference.")
     ] = 0,
@@ -55,6 +68,7 @@ def mission(
 
     upsets, given = radiation.described(per_inference), asdict(limits)
     require = outlast.Requirement(**given) if set(given.values()) != {None} else None
+    budget = None if extra == Extra() else outlast.Budget(storage=extra.extra_storage, time=extra.extra_time)
     request = source.request(tolerance=tolerance)
     run, model, dataset = model_and_data(source, running, request, [FILE_NAME])
     assert radiation.hours is not None
@@ -66,10 +80,12 @@ def mission(
         every=radiation.every,
         strategies=None if strategies is None else split_list(strategies),
         require=require,
+        budget=budget,
         task=request,
         drop=drop,
         samples=samples,
         seed=running.seed,
         jobs=run.jobs,
     )
-    run.present(result, result[result.cheapest].model if result.cheapest else None)
+    saved = result.cheapest if require else "budget+reload" if budget else None
+    run.present(result, result[saved].model if saved else None)

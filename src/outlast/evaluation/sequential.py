@@ -26,14 +26,21 @@ class SequentialScores:
     """Some runs' scores as their damage grows.
 
     It remembers each row's errors from when that was last scored. A random sample then only has to show how
-    much they have moved since, which varies far less than the errors do.
+    much they have moved since, which varies far less than the errors do. A measurement stops at `most_rows`,
+    and `is_clear` then says whether every verdict was.
     """
 
     def __init__(
-        self, scorer: Scorer, runs: int, floor: float, first_look: int = 128, seed: Seed = 0
+        self,
+        scorer: Scorer,
+        runs: int,
+        floor: float,
+        first_look: int = 128,
+        seed: Seed = 0,
+        most_rows: float = np.inf,
     ) -> None:
         self._scorer, self._floor, self._rng = scorer, floor, np.random.default_rng(seed)
-        self._first_look, self.rows_scored = first_look, 0
+        self._first_look, self._most_rows, self.rows_scored, self.is_clear = first_look, most_rows, 0, True
         self._errors, self._heaviest = np.array([scorer.initial.errors] * runs), float(scorer.stakes.max())
 
     def measure(self, predict: PredictRuns, runs: Indices, has_ended: NDArray[np.bool_]) -> Floats:
@@ -41,7 +48,7 @@ class SequentialScores:
         scorer, total, order = self._scorer, self._scorer.rows, self._rng.permutation(self._scorer.rows)
         scores, before = np.empty(len(runs)), 1 - self._errors.mean(1)[runs]
         moved, squares, unclear, seen = np.zeros(len(runs)), np.zeros(len(runs)), np.arange(len(runs)), 0
-        while len(unclear):
+        while len(unclear) and seen < self._most_rows:
             wanted = max(self._first_look, _GROWTH * seen)
             rows, own = order[seen : total if wanted > 0.8 * total else wanted], runs[unclear]
             found = scorer.errors(partial(predict, own), rows, len(own))
@@ -55,7 +62,7 @@ class SequentialScores:
             doubt = _STANDARD_ERRORS**2 * spread * (1 - seen / total) / seen**2
             goes_on = (np.square(scores - self._floor) < doubt) & ~(has_ended & (seen >= _ROWS_AFTER_THE_END))
             unclear = unclear[goes_on[unclear]]
-        self.rows_scored = seen
+        self.rows_scored, self.is_clear = seen, not len(unclear)
         return np.nan_to_num(scores, nan=scorer.worst).clip(scorer.worst, 1)
 
     def latest(self, run: int) -> Measurement:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.stats import hypergeom
+from torch import Tensor
 
 from outlast import batches
 from outlast.batches import Batch, Indices
@@ -35,30 +37,39 @@ _FIRST_LOOK = 16
 
 @dataclass(frozen=True)
 class Healthy:
-    """A design when new: its `scorer`, its `answers`, and on how many rows it raised an alarm.
+    """A design when new: its `scorer`, its `answers`, and on which rows it raised an alarm.
 
-    A damaged state is first tried on a `glimpse` of so many rows, and is down if it has lost `drop`.
+    A damaged state is first tried on a `glimpse` of so many rows, and is down if it has lost `drop`. If
+    `most_rows` leave that unclear, it widens the intervals.
     """
 
     scorer: Scorer
     answers: Any
-    false_alarms: int
+    false_alarms: Tensor
     drop: float
     glimpse: int
+    most_rows: int
 
     @classmethod
     @evaluating()
     def of(
-        cls, design: Design, inputs: Batch, labels: Batch | None, task: Task, drop: float, glimpse: int
+        cls,
+        design: Design,
+        inputs: Batch,
+        labels: Batch | None,
+        task: Task,
+        drop: float,
+        glimpse: int,
+        most_rows: int,
     ) -> Healthy:
         """From one pass of a member over the inputs."""
         answers: list[Any] = []
-        alarmed: list[int] = []
+        alarmed: list[Tensor] = []
 
         def predict(batch: Batch) -> Any:
             outputs, rows = design.heard(model_copy.model, partial(predicted, model_copy, task), batch)
             answers.append(task.answers(outputs))
-            alarmed.append(int(rows.sum()))
+            alarmed.append(rows)
             return outputs
 
         with seeded(0):
@@ -66,7 +77,7 @@ class Healthy:
             model_copy.set_apart()
             scorer = Scorer(task, predict, inputs, labels, drop)
         glimpse = scorer.rows if scorer.rows <= 2 * glimpse else glimpse
-        return cls(scorer, batches.concatenate(answers), sum(alarmed), drop, glimpse)
+        return cls(scorer, batches.concatenate(answers), torch.cat(alarmed), drop, glimpse, most_rows)
 
     @property
     def can_screen(self) -> bool:
@@ -114,32 +125,32 @@ class Bench:
 
     @evaluating()
     def try_states(self, task: States) -> Arrays:
-        """For each state, the share of answers that are `wrong` with no alarm, and its weight if `down`."""
+        """For each state its `weight`, and the share of answers that are `wrong` with no alarm.
+
+        `down` has the number of states that it stands for if it is down: as it seems, at least, and at most.
+        """
         rng, healthy = np.random.default_rng(task.seed), self._healthy[task.design]
-        found = []
-        for state in task.look.states(task.count, rng):
+        states, weights = task.look.states(task.count, rng)
+        wrong, down = np.ones(task.count), np.ones((task.count, 3))
+        for place, state in enumerate(states):
             rows = rng.choice(healthy.scorer.rows, healthy.glimpse, replace=False)
-            try:
-                with self._damaged(task.design, state):
-                    answers, is_wrong = self._answers(task.design, rows)
-                    found.append((is_wrong.mean(), self._down(task.design, rows, answers, rng)))
-            except (IndexError, RuntimeError) as error:
-                if not is_bad_value(error):
-                    raise
-                found.append((1.0, 1.0))
-        return dict(zip(("wrong", "down"), np.array(found).T, strict=True))
+            with self._damaged(task.design, state):
+                answers, is_wrong = self._answers(task.design, rows)
+                wrong[place] = is_wrong.mean()
+                down[place] = self._down(task.design, rows, answers, rng)
+        return {"weight": weights, "wrong": wrong, "down": down}
 
     @evaluating()
     def try_harms(self, task: Harms) -> Arrays:
         """For each upset in a design's first member, whether the answer is still wrong, and `silent`ly."""
-        upsets, design, silent = Injections(task.upsets), self._designs[task.design], []
+        upsets, design, silent = Injections(task.upsets), self._designs[task.design], np.ones(len(task.rows))
         names = [f"members.0.{name}" if design.members > 1 else name for name in task.upsets.names]
         stores = [store for store in stores_of(self._copy(task.design).model) if store.code]
         for place, row in enumerate(task.rows[:, None]):
             with self._damaged(task.design, Schedule(upsets.take(np.array([place])).failures, names)):
                 is_reported = design.scrubs and any(store.errors()[1] for store in stores)
-                silent.append(not is_reported and self._answers(task.design, row)[1][0])
-        return {"silent": np.array(silent, float)}
+                silent[place] = not is_reported and self._answers(task.design, row)[1][0]
+        return {"silent": silent}
 
     def _build(self, design: int) -> ModelCopy:
         scorer = self._healthy[design].scorer
@@ -149,9 +160,14 @@ class Bench:
 
     @contextmanager
     def _damaged(self, design: int, state: Schedule) -> Iterator[None]:
+        """A block that a damaged number may end, as a wild index does. What it left unset counts as harm."""
         model, sites = self._copy(design).model, self._copy(design).sites
         with Damage(model, locate(model, state, sites), sites):
-            yield
+            try:
+                yield
+            except (IndexError, RuntimeError) as error:
+                if not is_bad_value(error):
+                    raise
 
     def _predict(self, design: int, inputs: Batch) -> Any:
         return predicted(self._copy(design), self._healthy[design].scorer.task, inputs)
@@ -167,7 +183,7 @@ class Bench:
         is_wrong = task.changed(batches.take(healthy.answers, chosen), answers) | ~finite_rows(outputs)
         return answers, (is_wrong.cpu() & ~alarmed).numpy()
 
-    def _down(self, design: int, rows: Indices, answers: Any, rng: np.random.Generator) -> float:
+    def _down(self, design: int, rows: Indices, answers: Any, rng: np.random.Generator) -> ArrayLike:
         """0 unless the score is down. Only a state that a glimpse notices is scored, and stands for more."""
         healthy, predict = self._healthy[design], partial(self._predict, design)
         scorer, floor = healthy.scorer, healthy.scorer.healthy.score - healthy.drop - 1e-9
@@ -182,8 +198,9 @@ class Bench:
             return float(not 1 - errors.mean(dtype=float) >= floor)
         if healthy.can_screen and not (errors > before[rows]).any():
             return 0.0
-        meter = SequentialScores(scorer, 1, floor, _FIRST_LOOK, rng)
-        if meter.measure(lambda _, inputs: predict(inputs), np.array([0]), np.array([False]))[0] >= floor:
-            return 0.0
+        meter = SequentialScores(scorer, 1, floor, _FIRST_LOOK, rng, healthy.most_rows)
+        (score,) = meter.measure(lambda _, inputs: predict(inputs), np.array([0]), np.array([False]))
         worse = (meter.latest(0).errors > before).sum() / meter.rows_scored  # type: ignore[operator]
-        return min(1 / healthy.noticed(worse), healthy.heaviest) if healthy.can_screen else 1.0
+        weight = min(1 / healthy.noticed(worse), healthy.heaviest) if healthy.can_screen else 1.0
+        seems = weight * (score < floor)
+        return seems if meter.is_clear else (seems, 0, weight)

@@ -1,6 +1,6 @@
 """A strategy made ready to fly: its model, and what its repairs do to upsets."""
 
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,8 +18,8 @@ from outlast.cluster.judges import Median, as_judge
 from outlast.copying import copied
 from outlast.errors import InputError
 from outlast.hardening.checksum import Checksum
-from outlast.hardening.codes import Secded
-from outlast.hardening.description import storage_bytes
+from outlast.hardening.codes import Coding
+from outlast.hardening.description import describe, storage_bytes
 from outlast.hardening.detectors import detectors_of
 from outlast.hardening.memory import stores_of
 from outlast.hardening.method import Context
@@ -58,8 +58,15 @@ class Design:
         recipe = tuple(method for method in methods if not isinstance(method, Scrub))
         member = set_mode(applied(model, recipe, context), training=False)
         if (scrubs := recipe != methods) and not any(store.code for store in stores_of(member)):
-            raise InputError(f"{strategy.name} has no code to scrub with. Add secded or spare-bits.")
+            raise InputError(f"{strategy.name} has no code to scrub with. Add secded, dec or spare-bits.")
         return cls(strategy, member, recipe, scrubs)
+
+    @property
+    def codes(self) -> dict[str, str]:
+        """The name of the code on each tensor that has one."""
+        return {
+            name: own["code"] for name, own in describe(self.member).get("weights", {}).items() if own["code"]
+        }
 
     @property
     def members(self) -> int:
@@ -99,7 +106,8 @@ class Design:
     @property
     def answers_as_given(self) -> bool:
         """Whether, when new, it answers just as the user's model does, and raises no alarm."""
-        return all(isinstance(method, Secded | Checksum) for method in self.recipe)
+        is_rounded = any(store.code and store.code.inline for store in stores_of(self.member))
+        return not is_rounded and all(isinstance(method, Coding | Checksum) for method in self.recipe)
 
     @cached_property
     def storage_bytes(self) -> int:
@@ -129,12 +137,14 @@ class Design:
         with alarms(model) as raised:
             return predict(inputs), raised.ever.cpu()
 
-    @evaluating()
     def seconds(self, task: Task, inputs: Batch) -> float:
-        """The time for one answer, with all checks and decoding: the least of a few passes."""
-        model, row, times = self.model(), batches.take(inputs, slice(1)), []
-        for _ in range(6):
-            started = time.perf_counter()
-            batches.each(lambda each: each.cpu(), self.heard(model, partial(task.predict, model), row)[0])
-            times.append(time.perf_counter() - started)
-        return min(times)
+        """The time for one answer, with all checks and decoding."""
+        model, row = self.model(), batches.take(inputs, slice(1))
+        answer = partial(self.heard, model, partial(task.predict, model), row)
+        return least_seconds(lambda: batches.each(Tensor.cpu, answer()[0]))
+
+
+@evaluating()
+def least_seconds(work: Callable[[], object]) -> float:
+    """The least of a few tries."""
+    return min(timeit.repeat(work, number=1, repeat=6))

@@ -1,11 +1,14 @@
 """How often a design holds damage that could change an answer, and what that damage is.
 
 Only such states are drawn and run. The chance of being in one is known, and multiplies what they show.
+Where that chance is large, it tells little, and the states that matter are rare among the others. Some states
+are then steered towards suspect patterns, and weigh less by as much as they were made more likely.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.stats import binom
@@ -26,11 +29,13 @@ class Exposure:
 
     Args:
         leaks: What each of the `members` lets through. An answer is safe unless `needed` of them hold some.
+        suspicion: For each kind of pattern, how much to favour it. Any figures give right results.
         clears: Whether a repair removes all that they hold. If not, it makes that permanent.
         votes: Whether a repair takes each bit by majority, and so spreads an error that most members have.
     """
 
     leaks: Leaks
+    suspicion: Floats
     members: int
     needed: int
     clears: bool
@@ -85,41 +90,61 @@ class Look:
     @cached_property
     def chance(self) -> float:
         """That of a state in which an answer could change."""
-        return float(self._chances(self._own().sum(1), self._shared()).mean())
+        return float(self._chances.mean())
 
     @property
     def load(self) -> float:
         """In proportion to the harm at most: it goes on growing where `chance` has reached 1."""
         exposure = self.exposure
         ways = math.comb(exposure.members, exposure.needed)
-        return float((ways * self._own().sum(1) ** exposure.needed + self._shared()).mean())
+        return float((ways * self._own**exposure.needed + self._shared).mean())
 
     @property
     def patterns(self) -> float:
         """About the most that a state holds."""
-        return float(self._own().sum(1).max()) * self.exposure.members + 1
+        return float(self._own.max()) * self.exposure.members + 1
 
-    def states(self, count: int, rng: np.random.Generator) -> list[Schedule]:
-        """So many such states, each as the failures that it holds."""
+    @cached_property
+    def steered(self) -> float:
+        """The share of states that are steered."""
+        return self.chance / 2 if self._suspect.any() else 0.0
+
+    def states(self, count: int, rng: np.random.Generator) -> tuple[list[Schedule], Floats]:
+        """So many such states, each as the failures that it holds, and their weights."""
         exposure, members, leaks = self.exposure, self.exposure.members, self.exposure.leaks
-        own, shared = self._own(), self._shared()
-        chances = self._chances(own.sum(1), shared)
-        moments = rng.choice(len(chances), count, p=chances / chances.sum())
-        own, shared, totals = own[moments], shared[moments], own[moments].sum(1)
-        has_shared = rng.random(count) * chances[moments] < -np.expm1(-shared)
+        is_steered, moments = rng.random(count) < self.steered, _picks(self._chances, count, rng)
+        moments[is_steered] = _picks(self._suspect, is_steered.sum(), rng)
+        own = self._held(leaks.expected, moments)
+        shared, totals = self._shared[moments], self._own[moments]
+        has_shared = rng.random(count) * np.where(is_steered, 1, self._chances[moments]) < -np.expm1(-shared)
 
         odds = binom.pmf(np.arange(members + 1), members, -np.expm1(-totals)[:, None])
         odds[~has_shared, : exposure.needed] = 0
         damaged = (odds.cumsum(1) <= rng.random((count, 1)) * odds.sum(1, keepdims=True)).sum(1)
-        parts = []
+        parts, suspicions = [], []
         for member in range(members):
-            patterns = _at_least_one(totals, rng) * (member < damaged)
-            shares = own / np.where(totals, totals, 1)[:, None]
-            parts.append(leaks.draw(rng.multinomial(patterns, shares), rng))
+            plain = _at_least_one(totals, rng) * (member < damaged)
+            counts = rng.multinomial(np.where(is_steered, rng.poisson(totals), plain), _shares(own))
+            counts += rng.multinomial(
+                is_steered * (member < exposure.needed), _shares(own * exposure.suspicion)
+            )
+            parts.append(leaks.draw(counts, rng))
+            suspicions.append(counts @ exposure.suspicion)
         owners = np.arange(count).repeat(_at_least_one(shared, rng) * has_shared)
         outvoted = upsets_in(leaks.groups, Burst(1), len(owners), rng)
         outvoted["injection"] = owners[outvoted["injection"]]
-        return self._schedules([np.concatenate([own, outvoted]) for own in parts], count)
+        schedules = self._schedules([np.concatenate([own, outvoted]) for own in parts], count)
+        return schedules, self._weights(np.array(suspicions))
+
+    def _weights(self, suspicions: Floats) -> Floats:
+        """From `[members, states]`. An added pattern makes a Poisson state more likely by its suspicion."""
+        needed = self.exposure.needed
+        products = np.zeros((needed + 1, suspicions.shape[1]))  # Summed over each choice of so many members.
+        products[0] = 1
+        for own in suspicions:
+            products[1:] += own * products[:-1]
+        favoured = products[needed] / math.comb(len(suspicions), needed) / (self._suspect.mean() or 1)
+        return np.asarray(1 / (1 - self.steered + self.steered * self.chance * favoured))
 
     def _schedules(self, by_member: list[Failures], count: int) -> list[Schedule]:
         names = [group.name for group in self.exposure.leaks.groups]
@@ -132,19 +157,38 @@ class Look:
         ends = cells["injection"].searchsorted(range(1, count))
         return [Schedule(each, names) for each in np.split(cells, ends)]
 
-    def _own(self) -> Floats:
-        """`[moments, kinds]`: the patterns that a member is expected to hold."""
-        exposure = self.exposure
-        density = exposure.rate * exposure.every
-        kept = self.past[:, None] * exposure.leaks.expected(np.array([density])) * (not exposure.clears)
-        return exposure.leaks.expected(density * self.ages) + kept
+    def _held(self, left_by: Callable[[Floats], Floats], moments: Indices | slice = slice(None)) -> Floats:
+        """What a member is expected to hold at some moments, from what is `left_by` a density of upsets."""
+        exposure, density = self.exposure, self.exposure.rate * self.exposure.every
+        kept = np.multiply.outer(self.past[moments] * (not exposure.clears), left_by(np.array([density]))[0])
+        return left_by(density * self.ages[moments]) + kept
 
+    @cached_property
+    def _own(self) -> Floats:
+        return self._held(self.exposure.leaks.total)
+
+    @cached_property
+    def _suspect(self) -> Floats:
+        exposure = self.exposure
+        return self._held(partial(exposure.leaks.total, weights=exposure.suspicion)) ** exposure.needed
+
+    @property
     def _shared(self) -> Floats:
         return self.past * (self.exposure.outvoted_bits() if self.exposure.votes else 0)
 
-    def _chances(self, own: Floats, shared: Floats) -> Floats:
-        enough = binom.sf(self.exposure.needed - 1, self.exposure.members, -np.expm1(-own))
-        return np.asarray(-np.expm1(-shared) + np.exp(-shared) * enough)
+    @cached_property
+    def _chances(self) -> Floats:
+        enough = binom.sf(self.exposure.needed - 1, self.exposure.members, -np.expm1(-self._own))
+        return np.asarray(-np.expm1(-self._shared) + np.exp(-self._shared) * enough)
+
+
+def _picks(odds: Floats, count: int, rng: np.random.Generator) -> Indices:
+    return odds.cumsum().searchsorted(odds.sum() * rng.random(count), "right").clip(max=len(odds) - 1)
+
+
+def _shares(odds: Floats) -> Floats:
+    totals = odds.sum(1, keepdims=True)
+    return np.asarray(odds / np.where(totals, totals, 1))
 
 
 def _at_least_one(means: Floats, rng: np.random.Generator) -> Indices:

@@ -5,7 +5,8 @@ which many do: patterns of k upsets thin out as the k-th power of the density.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,7 @@ from outlast.faults.components import Group
 from outlast.faults.patterns import Burst
 from outlast.faults.records import Failures, blank_failures
 from outlast.faults.schedule import Schedule
-from outlast.faults.sites import CHECK_BITS, sites_of
+from outlast.faults.sites import CHECK_BITS, Site, sites_of
 from outlast.faults.wear import Wear
 from outlast.hardening.cyclic import Code
 from outlast.hardening.memory import stores_of
@@ -31,18 +32,33 @@ _MOST_UPSETS_AT_ONCE = 2**21
 _UNCODED = 0  # The order of a single upset that strikes bits which no code covers.
 
 
-def upsets_in(groups: Sequence[Group], burst: Burst, count: int, rng: np.random.Generator) -> Failures:
-    """So many upsets, each anywhere among the groups' bits. `injection` numbers them."""
+type Part = tuple[str, int]  # A kind of site, and the bits of its numbers.
+
+
+def part_of(site: Site) -> Part:
+    """What a site has in common with those whose bits are taken to do like harm."""
+    assert site.format is not None
+    return site.kind, site.format.bits
+
+
+def upsets_in(
+    groups: Sequence[Group], burst: Burst, count: int, rng: np.random.Generator, bits: Indices | None = None
+) -> Failures:
+    """So many upsets, each anywhere among the groups' bits, or at its own of the `bits`.
+
+    `injection` numbers them.
+    """
     sizes, widths = np.array([(group.size, group.width) for group in groups]).T
     events = blank_failures(count)
     events["tensor"] = tensor = rng.choice(len(groups), count, p=sizes * widths / (sizes @ widths))
-    events["index"], events["bit"] = rng.integers(sizes[tensor]), rng.integers(widths[tensor])
+    events["index"] = rng.integers(sizes[tensor])
+    events["bit"] = rng.integers(widths[tensor]) if bits is None else bits
     return burst.spread(Schedule(events, [group.name for group in groups]), groups, rng).failures
 
 
 @dataclass(frozen=True)
 class _Region:
-    """A tensor under one code, and then its check bits if they lie apart; or all that has no code.
+    """A tensor under one code, and then its check bits if they lie apart; or like tensors with no code.
 
     `places` are those of its `groups` among the model's.
     """
@@ -50,6 +66,7 @@ class _Region:
     groups: tuple[Group, ...]
     places: tuple[int, ...]
     code: Code | None
+    part: Part
 
     @property
     def bits(self) -> int:
@@ -70,10 +87,10 @@ class _Region:
         count = rng.poisson(intervals * density * self.bits)
         cells = upsets_in(self.groups, burst, count, rng)
         upset = cells["injection"].copy()
-        block, is_covered, is_bare = self._blocks(cells)
+        block, position, is_covered, is_bare = self._blocks(cells)
         key = (block * intervals + rng.integers(intervals, size=count)[upset])[is_covered]
         _, first, owner, errors = np.unique(key, return_index=True, return_inverse=True, return_counts=True)
-        fails = (errors > (self.code.layout.corrects if self.code else 0))[owner]
+        fails = self._fails(errors, owner, position[is_covered])[owner]
         # Upsets that meet in a failed block are one pattern.
         links = upset[is_covered][fails], upset[is_covered][first[owner[fails]]]
         _, pattern = connected_components(coo_array((np.ones(fails.sum()), links), (count, count)), False)
@@ -85,23 +102,33 @@ class _Region:
         cells["tensor"] = np.array(self.places)[cells["tensor"]]
         return cells[leaks[pattern[upset]]], orders[leaks], intervals
 
-    def _blocks(self, cells: Failures) -> tuple[Indices, NDArray[np.bool_], NDArray[np.bool_]]:
-        """Each cell's block; whether the code covers it; and whether it is part of a number and is not."""
-        index, bit = cells["index"], cells["bit"]
-        if (code := self.code) is None:
-            return index, np.zeros(len(cells), bool), np.ones(len(cells), bool)
+    def _blocks(self, cells: Failures) -> tuple[Indices, Indices, NDArray[np.bool_], NDArray[np.bool_]]:
+        """Each cell's block and place in it; whether the code covers it; and whether it lies bare."""
+        index, bit, code = cells["index"], cells["bit"].astype(int), self.code
+        assert code is not None
         if code.inline:
             is_covered = (bit < code.check_bits) | np.isin(bit, list(code.columns))
-            return index, is_covered, ~is_covered
+            return index, bit, is_covered, ~is_covered
         is_check = cells["tensor"] == 1
-        block = np.where(is_check, index, index // (code.lanes * code.number.per_word))
-        return block, ~is_check | (bit < code.check_bits), np.zeros(len(cells), bool)
+        block, lane = np.divmod(index, np.where(is_check, 1, code.lanes * code.number.per_word))
+        position = np.where(is_check, bit, code.check_bits + lane * code.number.bits + bit)
+        return block, position, ~is_check | (bit < code.check_bits), np.zeros(len(cells), bool)
+
+    def _fails(self, errors: Indices, owner: Indices, position: Indices) -> NDArray[np.bool_]:
+        """Whether each block's `errors` are past the code."""
+        assert self.code is not None
+        first, last = np.full(len(errors), self.block_bits), np.zeros(len(errors), int)
+        np.minimum.at(first, owner, position)
+        np.maximum.at(last, owner, position)
+        is_run = last - first + 1 == errors
+        return np.asarray((errors > self.code.layout.corrects) & ~(is_run & (errors <= self.code.layout.run)))
 
 
 class Leaks:
     """The kinds of pattern that get through, for intervals of up to `densest` upsets per bit.
 
-    A kind is a region of memory and an order: the number of upsets that make the pattern.
+    A kind is a region of memory and an order: the number of upsets that make the pattern. Where there is no
+    code, each bit of the numbers makes a kind.
     """
 
     def __init__(self, model: nn.Module, burst: Burst, densest: float, rng: np.random.Generator) -> None:
@@ -112,16 +139,26 @@ class Leaks:
         kinds: list[tuple[float, ...]] = []
         for place, (region, density) in enumerate(zip(self._regions, self._densities, strict=True)):
             if region.code is None:
-                kinds.append((place, _UNCODED, np.inf, region.bits, 1, 0))
+                width = region.groups[0].width
+                kinds += [(place, _UNCODED, np.inf, region.bits / width, 1, 0, bit) for bit in range(width)]
                 continue
             upsets = _LEAST_CENSUS + _CENSUS * region.bits / self.bits
             _, orders, intervals = region.patterns(burst, density, upsets, rng)
             kinds += [
-                (place, order, found, found / intervals, density, region.block_bits * (order != _UNCODED))
+                (place, order, found, found / intervals, density, region.block_bits * (order != _UNCODED), -1)
                 for order, found in zip(*np.unique(orders, return_counts=True), strict=True)
             ]
-        table = np.array(kinds, float).reshape(-1, 6).T
-        self._region, self._order, self._found, self._each, self._density, self._block_bits = table
+        table = np.array(kinds, float).reshape(-1, 7).T
+        self._region, self._bit = table[[0, 6]].astype(int)
+        self._order, self._found, self._each = table[1:4]
+        # Kinds that thin out alike share that arithmetic.
+        self._laws, self._law = np.unique(table[[1, 4, 5]], axis=1, return_inverse=True)
+
+    def reaches(self, density: float) -> bool:
+        """Whether the count was made at a density at least as high, and so has all orders that matter."""
+        return all(
+            density <= own for own, each in zip(self._densities, self._regions, strict=True) if each.code
+        )
 
     @property
     def stops_single_upsets(self) -> bool:
@@ -130,10 +167,31 @@ class Leaks:
 
     def expected(self, density: Floats) -> Floats:
         """`[densities, kinds]`: the patterns that so many upsets per bit leave."""
-        thinning = (density[:, None] / self._density) ** np.maximum(self._order, 1)
-        # A pattern has its order only if no further upset strikes its block.
-        spared = np.exp(self._block_bits * (self._density - density[:, None]))
-        return np.asarray(self._each * thinning * spared)
+        return self._thinning(density)[:, self._law] * self._each
+
+    def total(self, density: Floats, weights: Floats | float = 1) -> Floats:
+        """`expected`, summed over the kinds with these weights."""
+        return self._thinning(density) @ np.bincount(self._law, self._each * weights, self._laws.shape[1])
+
+    def weighed(self, rates: Mapping[Part, Floats]) -> Floats:
+        """For each kind, the mean of the `rates` of the bits that it can strike."""
+        found = []
+        for place, order, bit in zip(self._region, self._order, self._bit, strict=True):
+            region = self._regions[place]
+            own, code = rates.get(region.part, np.zeros(region.part[1])), region.code
+            if code and order == _UNCODED:
+                own = own[code.check_bits : code.layout.protected[0]]
+            found.append(own.mean() if code else own[bit])
+        return np.array(found)
+
+    def by_tensor(self, values: Floats) -> dict[str, float]:
+        """The sum of the kinds' `values` for each tensor that has a code."""
+        sums = np.bincount(self._region, values, len(self._regions))
+        return {
+            each.groups[0].name: own
+            for each, own in zip(self._regions, sums.tolist(), strict=True)
+            if each.code
+        }
 
     def doubt(self, density: float) -> float:
         """The standard error of the count of all patterns, as a share of it."""
@@ -143,19 +201,30 @@ class Leaks:
     def draw(self, counts: Indices, rng: np.random.Generator) -> Failures:
         """Fresh patterns, so many of each kind as `[owners, kinds]` says. `injection` names the owner."""
         parts = [blank_failures(0)]
-        for kind in np.flatnonzero(counts.any(0)).tolist():
-            owners = np.arange(len(counts)).repeat(counts[:, kind])
-            cells = self._of_kind(kind, len(owners), rng)
-            cells["injection"] = owners[cells["injection"]]
+        owners, kinds = (each.repeat(counts[counts > 0]) for each in np.nonzero(counts))
+        # The kinds of a region with no code are drawn together.
+        lots = np.where(self._bit[kinds] < 0, kinds, -1 - self._region[kinds])
+        for lot in np.unique(lots).tolist():
+            own = kinds[lots == lot]
+            cells = self._of_kind(lot, len(own), rng) if lot >= 0 else self._uncoded(own, rng)
+            cells["injection"] = owners[lots == lot][cells["injection"]]
             parts.append(cells)
         return np.concatenate(parts)
 
+    def _thinning(self, density: Floats) -> Floats:
+        order, raised, block_bits = self._laws
+        # A pattern has its order only if no further upset strikes its block.
+        spared = np.exp(block_bits * (raised - density[:, None]))
+        return np.asarray((density[:, None] / raised) ** np.maximum(order, 1) * spared)
+
+    def _uncoded(self, kinds: Indices, rng: np.random.Generator) -> Failures:
+        region = self._regions[self._region[kinds[0]]]
+        cells = upsets_in(region.groups, self.burst, len(kinds), rng, self._bit[kinds])
+        cells["tensor"] = np.array(region.places)[cells["tensor"]]
+        return cells
+
     def _of_kind(self, kind: int, wanted: int, rng: np.random.Generator) -> Failures:
-        region, density = self._regions[place := int(self._region[kind])], self._densities[place]
-        if region.code is None:
-            cells = upsets_in(region.groups, self.burst, wanted, rng)
-            cells["tensor"] = np.array(region.places)[cells["tensor"]]
-            return cells
+        region, density = self._regions[self._region[kind]], self._densities[self._region[kind]]
         parts, found = [], 0
         while found < wanted:
             upsets = min(
@@ -179,5 +248,12 @@ def _regions(model: nn.Module, groups: Sequence[Group]) -> list[_Region]:
         if code := codes.get(id(sites[name].tensor)):
             chosen.append(([place] if code.inline else [place, places[sites[name + CHECK_BITS].name]], code))
     coded = {place for own, _ in chosen for place in own}
-    chosen.append(([place for place in places.values() if place not in coded], None))
-    return [_Region(tuple(groups[k] for k in own), tuple(own), code) for own, code in chosen if own]
+    alike = defaultdict(list)
+    for name, place in places.items():
+        if place not in coded:
+            alike[part_of(sites[name])].append(place)
+    chosen += [(own, None) for own in alike.values()]
+    return [
+        _Region(tuple(groups[k] for k in own), tuple(own), code, part_of(sites[groups[own[0]].name]))
+        for own, code in chosen
+    ]

@@ -20,12 +20,15 @@ from outlast.evaluation.subject import data_in_words, model_in_words
 from outlast.examples import as_data, named_task
 from outlast.faults.upsets import Upsets
 from outlast.hardening.method import Context
+from outlast.healing.rewriting import Reload
 from outlast.jobs.jobs import Jobs
 from outlast.life.intervals import require_intervals
 from outlast.life.strategies import UNDER_UPSETS, Strategy, as_strategies
 from outlast.missions.bench import Bench, Healthy
+from outlast.missions.budget import Budget, choose_codes
 from outlast.missions.design import Design
 from outlast.missions.flight import Flight
+from outlast.missions.leaks import Leaks
 from outlast.missions.parts import SingleUpsets
 from outlast.missions.requirement import Requirement
 from outlast.missions.result import Mission, Verdict
@@ -35,10 +38,11 @@ from outlast.stats.rates import share_of
 from outlast.tasks.choice import Request, TaskLike
 from outlast.tasks.task import DROP, Task
 
-# In floating-point operations: about what putting a state in costs, and a few seconds' work.
-_GLIMPSE_WORK, _LOOK_WORK = 5e8, 1e12
+# In floating-point operations: what putting a state in costs, and the most for its score and for a figure.
+_GLIMPSE_WORK, _VERDICT_WORK, _LOOK_WORK = 5e8, 2e11, 1e12
 _GLIMPSE, _SAMPLES = (8, 256), (32, 4096)
 _PAIRS_FOR_A_SAMPLE = 32
+_CALIBRATION, _HELD_OUT = slice(0, None, 2), slice(1, None, 2)
 _MOST_UPSETS = 2**24  # That a member holds at once.
 
 
@@ -51,6 +55,7 @@ def mission(
     every: float | None = None,
     strategies: str | Sequence[str | Strategy] | None = None,
     require: Requirement | None = None,
+    budget: Budget | None = None,
     task: TaskLike = None,
     drop: float = DROP,
     samples: int | None = None,
@@ -67,6 +72,7 @@ def mission(
         every: The hours between two scrubs, reloads or votes.
         strategies: The designs to compare, or their names. By default the five that engineers use.
         require: The limits that a design must keep.
+        budget: Adds `budget+reload` and `budget+scrub`, whose codes are chosen tensor by tensor to fit it.
         task: What the outputs mean. By default what the model declares, or a plain case.
         drop: The loss of score that counts as being down.
         samples: The most states of damage to try for a figure. By default 32 to 4,096, by the model's cost.
@@ -82,15 +88,17 @@ def mission(
     """
     upsets = Upsets.named(upsets) if isinstance(upsets, str) else upsets
     is_timed, every = every is not None, hours if every is None else every
-    _require_settings(upsets, hours, every, require, drop, samples, seed)
+    _require_settings(upsets, hours, every, require, budget, drop, samples, seed)
     wear = upsets.wear(hours)
     chosen = as_strategies(UNDER_UPSETS if strategies is None else strategies, wear, 1, set())
     if not is_timed:
-        require_intervals(chosen)
+        require_intervals([*chosen, *[Strategy.named("reload")] * bool(budget)])
     inputs, labels = as_data(data, model)
     settled = checked_task(Request.of(task).or_else(named_task(data)), model, inputs, labels)
     workload, jobs = Workload.checked(model, inputs, None, settled), jobs or Jobs()
-    context = Context(wear, 1, inputs, None, settled.without_metric(), seed=seed)
+    # What a method learns from one half of the rows is tried for false alarms on the other.
+    context = Context(wear, 1, batches.take(inputs, _CALIBRATION), None, settled.without_metric(), seed=seed)
+    plain = Design.of(Strategy.named("single"), model, context)
     designs = [Design.of(each, model, context) for each in chosen]
     for design in designs:
         held = wear.expected(design.member, 1) * (min(every / hours, 1) if design.strategy.repair else 1)
@@ -102,19 +110,39 @@ def mission(
     work = _operations(model, inputs, settled)
     glimpse = int(np.clip(_GLIMPSE_WORK / work, *_GLIMPSE))
     samples = samples or int(np.clip(_LOOK_WORK / work / min(glimpse, len(workload)), *_SAMPLES))
-    measured = partial(Healthy.of, inputs=inputs, labels=labels, task=settled, drop=drop, glimpse=glimpse)
-    given = cache(lambda: measured(Design.of(Strategy.named("single"), model, context)))
+    pairs, most_rows = _PAIRS_FOR_A_SAMPLE * samples, int(max(2 * samples, _VERDICT_WORK / work))
+    if budget:
+        pilot = SingleUpsets.tried(workload, upsets, "name", pairs, [seed, 1], jobs)
+        codes = choose_codes(budget, plain, context, pilot, upsets.per_bit_day / 24 * min(every, hours))
+        designs += [
+            Design.of(Strategy("budget+reload", 1, hardening=[codes], repair=Reload()), model, context),
+            Design.of(Strategy("budget+scrub", 1, hardening=[codes, "scrub"]), model, context),
+        ]
+    measured = partial(
+        Healthy.of,
+        inputs=inputs,
+        labels=labels,
+        task=settled,
+        drop=drop,
+        glimpse=glimpse,
+        most_rows=most_rows,
+    )
+    given = cache(lambda: measured(plain))
     healthy = [given() if design.answers_as_given else measured(design) for design in designs]
-    singles = SingleUpsets.tried(workload, upsets, _PAIRS_FOR_A_SAMPLE * samples, seed, jobs)
+    singles = SingleUpsets.tried(workload, upsets, "kind", pairs, seed, jobs)
+    suspicion = singles.suspicion()
     verdicts, needed = {}, sum(design.storage_bytes for design in designs)
     with jobs.start(
         Bench, (designs, healthy), {"healthy": healthy[0].scorer.sample}, needed, copy=False
     ) as pool:
         for number, (design, own) in enumerate(zip(designs, healthy, strict=True)):
-            parts = singles.under(design, number, pool)
-            transient = _transient(design, workload, upsets, _PAIRS_FOR_A_SAMPLE * samples, seed, jobs)
+            leaks = Leaks(design.member, upsets.fault, 0, np.random.default_rng([seed, number]))
+            parts = singles.under(design, leaks, number, pool)
+            transient = _transient(design, workload, upsets, pairs, seed, jobs)
             known = {"coverage": parts["coverage"]["all"], "transient": transient}
-            flight = Flight(pool, number, design, own, upsets, hours, require, known, samples, seed)
+            flight = Flight(
+                pool, number, design, leaks, own, upsets, hours, require, known, suspicion, samples, seed
+            )
             tallies = flight.fly(every, -(-samples // (16 if require else 4)))
             figures = flight.figures(tallies)
             verdicts[design.strategy.name] = Verdict(
@@ -126,10 +154,11 @@ def mission(
                 meets=require.verdict(figures) if require else None,
                 longest_interval=flight.longest_interval(every, tallies),
                 healthy_score=own.scorer.healthy.score,
-                states=sum(len(tally.wrong) for tally in tallies),
+                states=sum(map(len, tallies)),
                 storage_bytes=design.storage_bytes,
                 safe_bytes=design.safe_bytes,
                 seconds=design.seconds(settled, inputs),
+                codes=design.codes,
                 model=design.model(),
             )
     settings = {
@@ -137,6 +166,7 @@ def mission(
         "data": data_in_words(inputs),
         "upsets": asdict(upsets) | {"text": str(upsets)},
         "requirement": require and require.limits,
+        "budget": budget and budget.limits,
         "task": str(settled),
         "score": healthy[0].scorer.name,
         "changed_if": settled.changed_if,
@@ -145,16 +175,25 @@ def mission(
         "single_upset_inputs": len(np.unique(singles.rows)),
         **{"hours": hours, "every": every, "drop": drop, "samples": samples, "seed": seed},
     }
-    return Mission(verdicts, require, settings)
+    return Mission(verdicts, require, budget, plain.storage_bytes, settings)
 
 
 def _require_settings(
-    upsets: Upsets, hours: float, every: float, require: Any, drop: float, samples: int | None, seed: int
+    upsets: Upsets,
+    hours: float,
+    every: float,
+    require: Any,
+    budget: Any,
+    drop: float,
+    samples: int | None,
+    seed: int,
 ) -> None:
     if not isinstance(upsets, Upsets):
         raise InputError(f"Expected outlast.Upsets(per_bit_day=...), or a preset's name; got {upsets!r}.")
     if not isinstance(require, Requirement | None):
         raise InputError(f"`require` must be an outlast.Requirement; got {require!r}.")
+    if not isinstance(budget, Budget | None):
+        raise InputError(f"`budget` must be an outlast.Budget; got {budget!r}.")
     for name, value in ("hours", hours), ("every", every), ("drop", drop):
         require_positive(name, value)
     require_between("The number of intervals", hours / every, 0, 1e15)
@@ -174,9 +213,10 @@ def _operations(model: nn.Module, inputs: Batch, task: Task) -> float:
 
 def _false_alarms(design: Design, healthy: Healthy) -> Estimate:
     """A checksum never gives one."""
-    can_err = healthy.false_alarms or (design.has_detector and not design.answers_as_given)
-    rows = healthy.scorer.rows
-    return share_of(healthy.false_alarms / rows, rows) if can_err else Estimate(0, 0, 0)
+    alarmed = healthy.false_alarms[_HELD_OUT]
+    if not (alarmed.any() or (design.has_detector and not design.answers_as_given)):
+        return Estimate(0, 0, 0)
+    return share_of(float(alarmed.float().mean()), len(alarmed))
 
 
 def _transient(

@@ -1,5 +1,6 @@
 """The answer of `mission`."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,8 @@ import pandas as pd
 from rich.filesize import decimal
 from torch import nn
 
-from outlast.errors import require_choice
+from outlast.errors import listing, require_choice
+from outlast.missions.budget import Budget
 from outlast.missions.requirement import Requirement
 from outlast.missions.wording import as_count, as_duration, as_share
 from outlast.report.result import Result
@@ -41,6 +43,7 @@ class Verdict:
         storage_bytes: The memory that can fail.
         safe_bytes: The memory that is assumed not to.
         seconds: The measured time for one answer.
+        codes: The name of the code on each tensor that has one.
         model: The design, to be saved or exported.
     """
 
@@ -59,6 +62,7 @@ class Verdict:
     storage_bytes: int
     safe_bytes: int
     seconds: float
+    codes: dict[str, str] = field(repr=False)
     model: nn.Module = field(repr=False)
 
 
@@ -68,6 +72,8 @@ class Mission(Result):
 
     verdicts: dict[str, Verdict]
     requirement: Requirement | None
+    budget: Budget | None
+    plain_bytes: int
     settings: dict[str, Any]
 
     title = "Mission"
@@ -85,6 +91,18 @@ class Mission(Result):
         )
 
     def conclusion(self) -> str:
+        if self.budget is None:
+            return self._verdicts_in_words()
+        chosen = self["budget+reload"]
+        codes = listing(
+            f"{code} on {count:,}" for code, count in Counter(chosen.codes.values()).most_common()
+        )
+        return (
+            f"{self._verdicts_in_words()} Within {self.budget}, the tensors get {codes}. "
+            f"They add {chosen.storage_bytes / self.plain_bytes - 1:.1%} to the storage."
+        )
+
+    def _verdicts_in_words(self) -> str:
         settings = self.settings
         repairs = f", with a repair every {as_duration(settings['every'])}"
         span = as_duration(settings["hours"]) + repairs * (settings["every"] < settings["hours"])
@@ -140,7 +158,10 @@ class Mission(Result):
             (name, part): row for name, each in self.verdicts.items() for part, row in each.parts.iterrows()
         }
         index = pd.MultiIndex.from_tuples(parts, names=["strategy", "part"])
-        return {"parts": pd.DataFrame([_flat(row.to_dict()) for row in parts.values()], index)}
+        tables = {"parts": pd.DataFrame([_flat(row.to_dict()) for row in parts.values()], index)}
+        if self.budget:
+            tables["codes"] = pd.Series(self["budget+reload"].codes).rename_axis("tensor").to_frame("code")
+        return tables
 
     def figures(self) -> dict[str, Figure]:
         from outlast.missions.plots import against_limit
@@ -168,6 +189,8 @@ class Mission(Result):
             "A loss that a scrub reports is detected, for coverage. The answers that it spoils still count.",
             f"Coverage and silent FIT come from {settings['single_upsets']:,} single upsets in the "
             f"unprotected model, on {settings['single_upset_inputs']:,} of the inputs.",
+            *["The budget's codes were chosen on other upsets than those behind the figures."]
+            * bool(self.budget),
             "Times are for one input, on the machine that made this report. It claims no safety level.",
         ]
 
