@@ -34,11 +34,11 @@ def _unpadded(image: dict[str, Tensor]) -> Batch:
     return parts.get(IMAGES, parts)
 
 
-def run_over(model: nn.Module, inputs: Batch) -> None:
+def run_over(model: nn.Module, inputs: Batch, run: Callable[[Any, Batch], Any] = forward) -> None:
     """Run all rows in evaluation mode, for hooks to see."""
     with in_mode(model, training=False), torch.no_grad():
         for batch in batches.split(inputs):
-            forward(model, batches.each(torch.clone, batch))  # It may start with an in-place operator.
+            run(model, batches.each(torch.clone, batch))  # It may start with an in-place operator.
 
 
 def set_mode[Model: nn.Module](model: Model, *, training: bool) -> Model:

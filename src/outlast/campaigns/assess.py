@@ -15,7 +15,9 @@ from outlast.campaigns.sampler import Sampler
 from outlast.campaigns.workload import Workload, campaign_arguments, transient_outputs
 from outlast.errors import InputError, require_count
 from outlast.evaluation.subject import data_in_words, model_in_words
+from outlast.faults.components import Group
 from outlast.faults.kinds import Fault
+from outlast.faults.sites import sites_of
 from outlast.faults.wear import Wear
 from outlast.faults.wording import fault_in_words
 from outlast.jobs.jobs import Jobs
@@ -53,6 +55,7 @@ def assess(
         x: A tensor, a tuple or dict of tensors, or a DataLoader.
         fault: What fails, one at a time.
         on: What it strikes, as in a `Wear`: by default all memory for a bit fault, and otherwise links.
+            A language model's "cache" may stand beside those.
         match: Patterns for the names that can be struck; by default all.
         exclude: Patterns for those that cannot.
         relative_margin: Stop when the interval is within this share of the rate. With no other goal, 0.1.
@@ -87,11 +90,7 @@ def assess(
         raise InputError(f"With any_input each fault takes {len(workload):,} pairs: more than the budget.")
 
     wear = Wear(fault, on, match=match, exclude=exclude)
-    if wear.is_transient:
-        outputs = transient_outputs(model, inputs, settled, wear)
-        groups, spared = outputs.layers, outputs.left_out
-    else:
-        groups, spared = wear.groups(model), wear.left_out(model)
+    groups, spared = _places(workload, wear)
     population = Population(wear, groups)
     if exhaustive and population.is_random:
         raise InputError(f"{wear.fault} draws values at random, so it cannot be counted. Give a margin.")
@@ -121,4 +120,21 @@ def assess(
         "changed_if": settled.changed_if,
         "seed": seed,
     }
-    return Assessment(findings, goal, settings, settled.kinds, worst_examples(workload, findings.worst))
+    stored = sites_of(model)
+    parts = [stored[group.name].kind if group.site == "weight" else group.site for group in groups]
+    return Assessment(
+        findings, goal, settings, settled.kinds, worst_examples(workload, findings.worst), parts
+    )
+
+
+def _places(workload: Workload, wear: Wear) -> tuple[list[Group], str]:
+    """What a wear can strike, and a sentence on what it spares."""
+    if wear.is_transient:
+        outputs = transient_outputs(workload.model, workload.inputs, workload.task, wear)
+        return outputs.layers, outputs.left_out
+    if "cache" not in wear.on:
+        return wear.groups(workload.model), wear.left_out(workload.model)
+    if wear.match or wear.exclude:
+        raise InputError("With `match` or `exclude`, assess the cache apart from what the model stores.")
+    groups, spared = _places(workload, Wear(wear.fault, [part for part in wear.on if part != "cache"]))
+    return groups + _places(workload, Wear(wear.fault, "cache"))[0], spared

@@ -50,7 +50,9 @@ class Assessment(Result):
         settings: dict[str, Any],
         kinds: Mapping[str, str],
         examples: list[Example],
+        parts: list[str],
     ) -> None:
+        self._parts = np.array(parts, dtype=object)  # The kind of each group of the population.
         self._findings, self.settings, self._examples = findings, settings, examples
         self._names = _NAMES | dict(kinds)
         self._is_protected = settings["corrects"] or settings["detects"]
@@ -80,6 +82,11 @@ class Assessment(Result):
         return self._table(["layer"])
 
     @cached_property
+    def by_part(self) -> pd.DataFrame:
+        """As `by_layer`, for each kind of number, such as weights, scales and the cache."""
+        return self._table(["part"])
+
+    @cached_property
     def by_bit(self) -> pd.DataFrame:
         """As `by_layer`, for each bit. A burst counts at its first; faults in whole words leave it empty."""
         return self._table(["bit"]).drop(index=-1, errors="ignore").sort_index()
@@ -101,7 +108,7 @@ class Assessment(Result):
                 f" The pairs end {', '.join(ends)} and {_percent(self.silent.value)} silent"
                 f"{'' if self.exact else f' ({_span(self.silent)})'}."
             )
-        for table, kind in ((self.by_layer, "layer"), (self.by_bit, "bit")):
+        for table, kind in ((self._compared, "part"), (self.by_layer, "layer"), (self.by_bit, "bit")):
             if self.sdc.value and len(table) > 1:
                 text += f" {_main_cause(table, kind)}"
         if not self.margin_met and (self.settings["margin"] or self.settings["relative_margin"]):
@@ -118,10 +125,15 @@ class Assessment(Result):
             (self._names[name], _percent(rate.value), "exact" if self.exact else _span(rate))
             for name, rate in self._rates().items()
         ]
+        for part, row in self._compared.iterrows():
+            rate = Estimate(*row[["sdc", "low", "high"]])
+            name = f"SDC in {part} ({row['faults']:,.0f} faults)"
+            rows.append((name, _percent(rate.value), "exact" if self.exact else _span(rate)))
         return pd.DataFrame(rows, columns=["Outcome", "Rate", "95% interval"])
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {
+            "by_part": self.by_part,
             "by_layer": self.by_layer,
             "by_bit": self.by_bit,
             "by_layer_and_bit": self.by_layer_and_bit,
@@ -154,8 +166,8 @@ class Assessment(Result):
             f"with no fault. An input's prediction has changed if {settings['changed_if']}, or if its output "
             "is not finite.",
             f"Of the faults, {_percent(self.without_effect.value)} left the stored number as it was, and "
-            f"{_percent(self.unused.value)} struck a tensor that the output does not depend on. "
-            "Both count as masked.",
+            f"{_percent(self.unused.value)} struck a tensor, or a position in a text, that the output "
+            "does not depend on. Both count as masked.",
             f"Route: {self.route}.",
         ]
         if self._is_protected:
@@ -163,6 +175,11 @@ class Assessment(Result):
                 "A changed prediction is detected if its row raised an alarm, and otherwise silent. An "
                 "unchanged one is corrected if it would have changed with no code, guard or vote, and "
                 "otherwise masked, alarm or not. Detectors are assumed not to fail."
+            )
+        if "cache" in settings["on"]:
+            sentences.append(
+                "The cache is that of one prompt and its longest answer. A fault in it acts from the moment "
+                "that its number is written, and ends with that answer, where one in a weight stays."
             )
         if settings["labels"]:
             sentences.append(f"What is lost is {settings['score']}.")
@@ -182,10 +199,17 @@ class Assessment(Result):
         return {
             **{name: rate and asdict(rate) for name, rate in rates.items()},
             **{name: getattr(self, name) for name in ("pairs", "exact", "margin_met", "route")},
+            "by_part": self.by_part.reset_index().to_dict("records"),
             "by_layer": self.by_layer.reset_index().to_dict("records"),
             "by_bit": self.by_bit.reset_index().to_dict("records"),
             "settings": self.settings,
         }
+
+    @property
+    def _compared(self) -> pd.DataFrame:
+        """`by_part`, if it sets scales or a cache against the rest, as those are protected apart."""
+        is_telling = len(self.by_part) > 1 and self.by_part.index.isin(["scale", "cache"]).any()
+        return self.by_part if is_telling else self.by_part[:0]
 
     def _rates(self) -> dict[str, Estimate]:
         return {name: rate for name in _NAMES if (rate := getattr(self, name)) is not None} | self.by_kind
@@ -194,7 +218,9 @@ class Assessment(Result):
         population, survey = self._findings.population, self._findings.survey
         names = np.array([group.name for group in population.groups], dtype=object)
         strata = {"layer": names[population.owner], "bit": population.bit, "faults": population.sizes}
-        grouped = pd.DataFrame({**strata, "tried": survey.draws}).groupby(keys, sort=False)
+        grouped = pd.DataFrame(
+            {**strata, "part": self._parts[population.owner], "tried": survey.draws}
+        ).groupby(keys, sort=False)
         table = grouped[["faults", "tried"]].sum()
         groups = np.asarray(grouped.ngroup(), np.int64)
         table["sdc"], table["low"], table["high"] = survey.rates("sdc", groups)

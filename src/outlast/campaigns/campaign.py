@@ -19,6 +19,7 @@ MEMORY = 2e9
 _FEW_FAULTS, _LITTLE_WORK = 32, 1e8
 # A task's pairs would move about this much memory if each ran the whole model: a second's work or so.
 _TASK_BYTES = 2e10
+_TEXT_PAIRS = 1024  # Few texts change, and writing many at once costs little more than one.
 _CACHE_PER_INPUT = 512  # A deep network's healthy values are up to about this many times its inputs.
 
 
@@ -68,6 +69,11 @@ class Campaign:
             return f"{self._runner.route}, but plain for faults that it cannot follow exactly"
         return self._runner.route
 
+    @property
+    def cuts_short(self) -> bool:
+        """Whether a text was followed only up to the first token that differs."""
+        return self._runner.text is not None and not self._runner.text.finishes
+
     def crossed(self, faults: Injections, rows: Indices, label: str) -> Records:
         """[faults, rows]: every fault on each of these rows."""
         outcomes = blank_records((len(faults), len(rows)), self._kinds)
@@ -102,6 +108,8 @@ class Campaign:
 
     def _task_size(self, pairs: int) -> int:
         """Smaller for a job that would otherwise have too few tasks to share among workers."""
+        if self._runner.text:
+            return _TEXT_PAIRS
         return min(self._task_pairs, max(pairs, self._task_pairs) // 8 + 1)
 
     def _run(self, tasks: Sequence[PairsTask], label: str) -> list[Records]:

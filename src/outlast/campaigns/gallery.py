@@ -27,7 +27,7 @@ def worst_examples(workload: Workload, worst: WorstFaults) -> list[Example]:
     places = np.union1d(np.flatnonzero(has_answer), np.flatnonzero(~has_answer)[:1])[:_SHOWN]
     examples, table = [], worst.faults.firsts.to_frame()
     with seeded(0):
-        model_copy = ModelCopy(workload.model, workload.inputs, task.run)
+        model_copy = ModelCopy(workload.model, workload.inputs, task.outline)
         model_copy.set_apart()
         model, sites = model_copy.model, model_copy.sites
         for place, row in zip(places.tolist(), worst.witnesses["row"][places].tolist(), strict=True):

@@ -88,7 +88,7 @@ class PlainRoute:
             outputs, alarmed = self._faulty(rows, healthy)
             outputs = outputs.clone()  # It may be a view of a weight.
         is_used = any(
-            hook.calls > 0 if hook else self._model_copy.reads(each.target.name)
+            hook.was_met if hook else self._model_copy.reads(each.target.name)
             for hook, each in zip(hooks, fault_batch.strikes, strict=True)
         )
         return outputs, alarmed, is_used

@@ -1,6 +1,8 @@
 """Each given fault alone, against each input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +12,12 @@ from torch import nn
 from outlast.campaigns import outcomes
 from outlast.campaigns.campaign import MEMORY, start
 from outlast.campaigns.workload import Workload, campaign_arguments
+from outlast.errors import InputError
 from outlast.faults.injections import Injections
 from outlast.faults.schedule import Schedule
+from outlast.faults.sites import sites_of, stored
 from outlast.faults.targets import locate
+from outlast.jobs.digest import digest
 from outlast.jobs.jobs import Jobs
 from outlast.memory_limits import require_memory
 from outlast.tasks.choice import Prediction, Request, TaskLike
@@ -26,7 +31,8 @@ class Replay:
     """What each fault of a `schedule` did to each input, and the `route` by which that was found.
 
     A fault is one injection: a row, or all the rows that share an `injection` number. They are in the order
-    of their first rows.
+    of their first rows. Generated text is written past its `first_change` only when more is asked for, and
+    the model must then still be as it was.
     """
 
     schedule: Schedule
@@ -34,6 +40,7 @@ class Replay:
     _outcomes: outcomes.Records
     _labelled: bool
     _kinds: tuple[str, ...]
+    _finish: Callable[[], outcomes.Records] | None = None
 
     @property
     def changed(self) -> NDArray[np.bool_]:
@@ -43,7 +50,14 @@ class Replay:
     @property
     def non_finite(self) -> NDArray[np.bool_]:
         """[faults, inputs]: whether the output holds a NaN or an infinity."""
-        return self._has(outcomes.NON_FINITE)
+        return np.asarray(self._finished["flags"] & outcomes.NON_FINITE != 0)
+
+    @property
+    def first_change(self) -> NDArray[np.int16]:
+        """[faults, inputs]: the first generated token that differs, counted from 0; or -1 if none does."""
+        if "diverged" not in self._kinds:
+            raise InputError("Only generated text has a first change: pass task=outlast.Generation().")
+        return np.asarray(self._outcomes["differences"][..., self._kinds.index("diverged")] - 1)
 
     @property
     def alarmed(self) -> NDArray[np.bool_]:
@@ -53,7 +67,7 @@ class Replay:
     @property
     def differences(self) -> dict[str, NDArray[np.int16]]:
         """For each kind of change that the task tells apart, [faults, inputs]: how many there were."""
-        return {kind: self._outcomes["differences"][..., place] for place, kind in enumerate(self._kinds)}
+        return {kind: self._finished["differences"][..., place] for place, kind in enumerate(self._kinds)}
 
     def to_frame(self) -> pd.DataFrame:
         """Each fault's first row, with the share of inputs on which the fault had each outcome.
@@ -76,6 +90,10 @@ class Replay:
             f"Replay of {faults:,} faults on {inputs:,} inputs: {changed.sum():,} predictions changed, "
             f"by {changed.any(1).sum():,} faults. Route: {self.route}."
         )
+
+    @cached_property
+    def _finished(self) -> outcomes.Records:
+        return self._outcomes if self._finish is None else self._finish()
 
     def _has(self, flag: int) -> NDArray[np.bool_]:
         return np.asarray(self._outcomes["flags"] & flag != 0)
@@ -120,6 +138,30 @@ def replay(
     injections = Injections(schedule)
     faults, rows = len(injections), len(workload)
     require_memory(f"the outcomes of {faults:,} faults on {rows:,} inputs", 12 * faults * rows)
-    with start(workload, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs) as campaign:
+    begin = partial(start, workload, sites, faults=faults, pairs=faults * rows, memory=memory, jobs=jobs)
+    with begin() as campaign:
         found = campaign.crossed(injections, np.arange(rows), "Replaying")
-    return Replay(schedule, campaign.route, found, workload.targets is not None, tuple(settled.kinds))
+    is_unfinished = campaign.cuts_short and (found["flags"] & outcomes.CHANGED).any()
+    finish = partial(_finish, begin, model, _state_of(model), injections, found) if is_unfinished else None
+    return Replay(schedule, campaign.route, found, workload.targets is not None, tuple(settled.kinds), finish)
+
+
+def _finish(
+    begin: Callable[..., Any], model: nn.Module, state: str, injections: Injections, found: outcomes.Records
+) -> outcomes.Records:
+    """The outcomes once the changed texts are written to their ends."""
+    if _state_of(model) != state:
+        raise InputError("The model has changed since the replay, so its texts cannot be finished.")
+    faults, rows = np.nonzero(found["flags"] & outcomes.CHANGED)
+    pairs = injections.take(faults)
+    pairs.failures["injection"] = np.arange(len(faults)).repeat(np.bincount(injections.owners)[faults])
+    with begin(sorts=True) as campaign:
+        again = campaign.paired(Injections(pairs), rows, "Finishing")[:, 0]
+    # In another batch a tie may fall the other way.
+    finished, agrees = found.copy(), again["flags"] & outcomes.CHANGED != 0
+    finished[faults[agrees], rows[agrees]] = again[agrees]
+    return finished
+
+
+def _state_of(model: nn.Module) -> str:
+    return digest([site.tensor for site in stored(sites_of(model))])

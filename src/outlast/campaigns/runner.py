@@ -30,8 +30,11 @@ from outlast.campaigns.plain import PlainRoute
 from outlast.campaigns.protections import bare_workloads, has_detectors, summed_sites
 from outlast.campaigns.resumed import ResumedRoute
 from outlast.campaigns.strikes import Strikes, WeightPatches, sort_into_lots
+from outlast.campaigns.text.route import TextRoute
 from outlast.campaigns.workload import UnhealthyError, Workload, require_timeless
+from outlast.errors import InputError
 from outlast.evaluation.model_copy import ModelCopy
+from outlast.faults.cache import NO_CACHE
 from outlast.faults.injections import Injections
 from outlast.faults.schedule import Schedule
 from outlast.faults.targets import locate
@@ -39,6 +42,7 @@ from outlast.jobs.jobs import Arrays
 from outlast.jobs.numerics import without_tf32
 from outlast.modules import evaluating
 from outlast.tasks.detection import Detection
+from outlast.tasks.generation import Generation
 
 _BLOCK_BYTES = 2**27
 _LARGE_PASS = (
@@ -58,6 +62,7 @@ class RunnerPlan:
     """A workload, the (site, name) pairs whose outputs may be struck, and the bytes that caches may take.
 
     One that `sorts` outcomes flags the corrected pairs, and needs the alarms of only those that changed.
+    It writes a changed text to its end.
     """
 
     workload: Workload
@@ -83,6 +88,8 @@ class Runner:
     @without_tf32()
     def __init__(self, plan: RunnerPlan) -> None:
         self._workload = workload = plan.workload
+        if not isinstance(task := workload.task, Generation) and "cache" in dict(plan.watched):
+            raise InputError(NO_CACHE)
         self._sorts, self._bare = plan.sorts, []
         if plan.sorts and (bare := list(bare_workloads(workload))):
             plan = replace(plan, memory=plan.memory // 2)
@@ -90,10 +97,11 @@ class Runner:
                 with suppress(UnhealthyError):  # A member with no answer has none that a fault could change.
                     share = plan.memory // len(bare)
                     self._bare.append(Runner(RunnerPlan(each, plan.watched, plan.is_tiny, share)))
-        self._model_copy = ModelCopy(workload.model, workload.inputs, workload.task.run)
+        self._model_copy = ModelCopy(workload.model, workload.inputs, task.run, task.outline)
         self._plain: tuple[Indices, PlainRoute] | None = None
         self._summed: set[str] | None  # The sites that raise an alarm, or None if only listening can tell.
         self.graph: GraphRoute | None = None
+        self.text: TextRoute | None = None
         self.fast: FastRoute | None = None
         can_resume = isinstance(workload.task, Detection) and not has_detectors(workload.model)
         try:
@@ -103,12 +111,10 @@ class Runner:
                 raise Uncapturable("its images are large")
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
-            traced = emulation(self._model_copy, workload)
-            self._summed = summed_sites(workload)
-            if self._summed is None and not (plan.sorts and traced is self._model_copy):
-                raise Uncapturable("its detectors must see every pass")
-            self.graph, self._model_copy = GraphRoute(traced, workload, plan.watched, plan.memory), traced
-            self.fast, self.route, self.row_bytes = self.graph, "graph", self.graph.row_bytes
+            if isinstance(task, Generation):
+                self._follow_text(plan)
+            else:
+                self._follow_graph(plan)
         except Uncapturable as refusal:
             self._model_copy.set_apart()
             self._summed = None if has_detectors(workload.model) else set()
@@ -124,7 +130,20 @@ class Runner:
         is_singly = isinstance(self.fast, ResumedRoute) or batches.has_sizes(workload.inputs)
         fitting = 1 if is_singly else rows_that_fit(self.row_bytes, plan.memory)
         self._keeps_all = len(plan.workload) <= fitting
-        self.block_size = fitting if self._keeps_all else min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
+        small = min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
+        self.block_size = fitting if self._keeps_all or self.text else small
+
+    def _follow_graph(self, plan: RunnerPlan) -> None:
+        traced = emulation(self._model_copy, plan.workload)
+        self._summed = summed_sites(plan.workload)
+        if self._summed is None and not (plan.sorts and traced is self._model_copy):
+            raise Uncapturable("its detectors must see every pass")
+        self.graph, self._model_copy = GraphRoute(traced, plan.workload, plan.watched, plan.memory), traced
+        self.fast, self.route, self.row_bytes = self.graph, "graph", self.graph.row_bytes
+
+    def _follow_text(self, plan: RunnerPlan) -> None:
+        self.text = TextRoute(self._model_copy, plan.workload, plan.watched, plan.memory, plan.sorts)
+        self.fast, self.route, self.row_bytes, self._summed = self.text, "forced", self.text.row_bytes, set()
 
     @evaluating()
     @without_tf32()
@@ -180,7 +199,7 @@ class Runner:
 
     def _plain_on(self, block: Indices) -> PlainRoute:
         if self._plain is None or not np.array_equal(self._plain[0], block):
-            outputs = self.graph.outputs_on(block) if self.graph else None
+            outputs = route.outputs_on(block) if (route := self.graph or self.text) else None
             self._plain = (
                 block,
                 PlainRoute(self._model_copy, self._workload.take(block), outputs, self.listens),

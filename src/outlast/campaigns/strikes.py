@@ -27,7 +27,7 @@ class WeightPatches:
     """
 
     def __init__(self, model_copy: ModelCopy, target: Target, faults: Indices) -> None:
-        self.target, self._model_copy, self._site = target, model_copy, model_copy.sites[target.name]
+        self.target, self._model_copy, self.site = target, model_copy, model_copy.sites[target.name]
         device, size = self.stored.device, self.stored.numel()
         hits = target.hits.copy()
         patches, hits["index"] = np.unique(faults * size + hits["index"], return_inverse=True)
@@ -42,7 +42,7 @@ class WeightPatches:
     @property
     def stored(self) -> Tensor:
         """The weight's numbers, to be read."""
-        return self._site.tensor.data
+        return self.site.tensor.data
 
     @property
     def key(self) -> str:
@@ -54,6 +54,10 @@ class WeightPatches:
         if not self.narrow:
             return None
         return self.stored, int(self.index[fault]), self._healthy[fault].view(self.stored.dtype)
+
+    def index_of(self, fault: int) -> Tensor:
+        """The elements that one fault strikes."""
+        return self.index[slice(*self._bounds[fault : fault + 2])]
 
     def any_of(self, marked: Tensor) -> Tensor:
         """For each fault, whether any of its patches is marked."""
@@ -75,8 +79,8 @@ class WeightPatches:
     def _write(self, index: Tensor, values: Tensor) -> None:
         view = FlatView(self.stored)
         view.write(view.offsets(index), values)
-        if self._site.write_back:
-            self._site.write_back()
+        if self.site.write_back:
+            self.site.write_back()
 
 
 class OutputStrikes:
@@ -93,16 +97,19 @@ class OutputStrikes:
         """What is struck, as a pass's calls know it."""
         return self.alone(0).source
 
+    def hits(self, fault: int) -> Hits:
+        """Those of one fault."""
+        return self.target.hits[slice(*self._bounds[fault : fault + 2])]
+
     def alone(self, fault: int) -> OutputFaults:
         """One fault, with all its hits due."""
-        hits = self.target.hits[slice(*self._bounds[fault : fault + 2])]
-        faults = OutputFaults(self._model_copy.model, replace(self.target, hits=hits))
+        faults = OutputFaults(self._model_copy.model, replace(self.target, hits=self.hits(fault)))
         faults.advance(np.inf)
         return faults
 
     def in_force(self, fault: int) -> AbstractContextManager[OutputFaults]:
         """One fault acts on the output for the length of a `with` block."""
-        return self.alone(fault).attached()
+        return self.alone(fault).attached(warns=False)  # One that no pass meets is flagged.
 
 
 @contextmanager

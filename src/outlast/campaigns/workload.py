@@ -51,14 +51,18 @@ class Workload:
         """The workload for a settled task, which is scored by its own rule, as pairs are single rows."""
         labels, task = labels if task.reads_labels else None, task.without_metric()
         with seeded(0):
-            predict = partial(predicted, model_copy := ModelCopy(model, inputs, task.run), task)
-            sample = batches.take(on_few_rows(predict, inputs, batches.fewest(inputs)), slice(2))
+            model_copy = ModelCopy(model, inputs, task.outline)
+
+            def outlined(rows: Batch) -> Any:
+                return task.read(model_copy.run(batches.each(torch.clone, rows)), rows)
+
+            sample = batches.take(on_few_rows(outlined, inputs, batches.fewest(inputs)), slice(2))
             task.changed(task.answers(sample), task.answers(sample))  # Refuses a task that cannot say.
             if labels is None:
                 return cls(model, inputs, None, task, sample)
             if task.needs_answers(targets := task.targets(inputs, sample, labels)):
                 model_copy.set_apart()
-                task = Scorer(task, predict, inputs, labels).task
+                task = Scorer(task, partial(predicted, model_copy, task), inputs, labels).task
         return cls(model, inputs, targets, task.fitted(targets), sample)
 
     def __len__(self) -> int:
@@ -147,7 +151,7 @@ def transient_outputs(model: nn.Module, inputs: Batch, task: Task, wear: Wear) -
     if batches.has_sizes(inputs):
         raise InputError("Activations can be struck only in images of one size (--image-size).")
     with seeded(0):
-        model_copy = ModelCopy(model, inputs, task.run)
+        model_copy = ModelCopy(model, inputs, partial(task.outline, in_full=True), task.outline)
     return activations(
         model_copy.model, wear, lambda rows: model_copy.run(batches.take(inputs, rows)), batches.count(inputs)
     )

@@ -66,6 +66,9 @@ class Source:
     target: Annotated[str | None, option(SOURCE, "COLUMN", _TARGET)] = None
     task: Annotated[str | None, option(SOURCE, "KIND", _TASK)] = None
     metric: Annotated[str | None, option(SOURCE, "NAME", _METRIC)] = None
+    tokens: Annotated[
+        int | None, option(SOURCE, "N", "Generate answers of up to so many tokens. By default 48.")
+    ] = None
     ignore: Annotated[
         list[str] | None, option(SOURCE, "COLUMN", "A column to leave out. May be repeated.")
     ] = None
@@ -95,6 +98,7 @@ class Source:
         """The task and the metric, from their names or from the user's code."""
         from outlast.files.models import from_code
         from outlast.tasks.choice import TASKS, Request
+        from outlast.tasks.generation import Generation
 
         def named(spec: str | None) -> Any:
             where, _, name = (spec or "").rpartition(":")
@@ -102,6 +106,11 @@ class Source:
 
         # Beside either shorthand, a task's name only says how to read the target.
         task = None if self.task in TASKS and (prediction, tolerance) != (None, None) else named(self.task)
+        if self.tokens is not None:
+            task = Generation() if task in (None, "generation") else task
+            if not isinstance(task, Generation):
+                raise InputError("--tokens goes with --task generation.")
+            task = task.replaced(tokens=self.tokens)
         return replace(Request.of(task, prediction, tolerance), metric=named(self.metric))
 
     def load(self, request: Request) -> tuple[Dataset, nn.Module | None]:
@@ -113,7 +122,7 @@ class Source:
 
         device = as_device(self.device)
         model = None if self.model is None else load_model(self.model, self.weights)
-        kind = request.kind if self.task and self.task not in TASKS else self.task
+        kind = self.task if self.task in TASKS else request.kind if self.task or self.tokens else None
         dataset = load_data(
             self.data,
             self.target,

@@ -25,6 +25,7 @@ from outlast.tasks.task import Task
 
 _SMALL_BUFFER = 2**16  # Larger ones are weights or tables.
 
+type Run = Callable[[Any, Batch], Any]
 type Namespaces = list[tuple[dict[str, Any], dict[str, Any]]]  # Each with what it held.
 
 
@@ -45,10 +46,13 @@ class ModelCopy:
     """A copy of a model in evaluation mode, which borrows the original's tensors until one must be written.
 
     Each call starts from the state that the model was given in, or it could carry one fault over to the next.
-    `memories` says where each of its `sites` lay when the copy was made.
+    `memories` says where each of its `sites` lay when the copy was made. It is tried out by the `outline`
+    of `run`, if that has one.
     """
 
-    def __init__(self, model: nn.Module, inputs: Batch, run: Callable[[Any, Batch], Any] = forward) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Batch, run: Run = forward, outline: Run | None = None
+    ) -> None:
         self.model, self._borrowed = _borrowing_copy(model)
         self._run = run
         self._tensors = [tensor for sharing in self._borrowed.values() for tensor in sharing]
@@ -67,7 +71,7 @@ class ModelCopy:
         self._scratch: list[Tensor] = []  # What the model may write to. Each call gets copies.
         self._may_draw = False
         self._probe, self._audit = on_few_rows(
-            lambda rows: (rows, self._audited(rows)), inputs, batches.fewest(inputs)
+            lambda rows: (rows, self._audited(rows, outline or run)), inputs, batches.fewest(inputs)
         )
         self.row_bytes = self._audit.made_bytes // batches.count(self._probe)  # Computed for one row.
         if not self._audit.objects.isdisjoint(map(id, model.parameters())):
@@ -146,12 +150,12 @@ class ModelCopy:
         for memory in list(self._borrowed):
             self._own(memory)
 
-    def _audited(self, inputs: Batch) -> Audit:
+    def _audited(self, inputs: Batch, run: Run) -> Audit:
         held = self._tensors
         contents = [tensor.data for tensor in held]
         audit = Audit(protected=set(map(memory_of, held)))
-        with suppress(PermissionError), audit:
-            self.run(batches.each(torch.clone, inputs))
+        with suppress(PermissionError), audit, self.fresh():
+            run(self.model, batches.each(torch.clone, inputs))
         # Assigning to `.data` is a write that no operator shows.
         audit.wrote |= list(map(memory_of, held)) != list(map(memory_of, contents))
         if audit.wrote:

@@ -210,13 +210,15 @@ def _read(
     from outlast.files.media import read_images, read_lines
 
     if is_text:
-        return read_lines(path, hub.origin(model))
+        return read_lines(path, hub.origin(model), expected.task)
     return read_images(path, model, expected, labelled=not target)
 
 
 def _fitted_to(model: nn.Module, data: Dataset, expected: Expected) -> Dataset:
     """The data in the model's number type, once the model has shown that it can answer it."""
     data = replace(data, inputs=as_inputs(data.inputs, model))
+    if expected.task == "generation":  # Only the task can run the model.
+        return data
     try:
         heads = _trial(model, data)
     except InputError:

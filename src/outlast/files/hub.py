@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from outlast.errors import InputError, listing
 from outlast.memory_limits import require_memory
+from outlast.tasks.padding import UNLABELLED
 
 # Asked for hidden states, transformers adds hooks and this attribute. A model without both adds them again.
 CAPTURING_FLAG = "_output_capturing_hooks_installed"
@@ -80,9 +81,13 @@ def rebuilt(described: dict[str, Any]) -> nn.Module:
         return model
 
 
-def tokenized(lines: list[str], model: Any) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+def tokenized(
+    lines: list[str], model: Any, task: str | None = None
+) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     """Padded tokens for a model, and notes on how they were made."""
     tokenizer = _tokenizer(model)
+    if task == "generation":
+        return _prompts(lines, tokenizer)
     if _lacks_padding(model):
         raise InputError(
             "The classifier cannot tell where a padded text ends. "
@@ -102,6 +107,12 @@ def tokenized(lines: list[str], model: Any) -> tuple[dict[str, Tensor], tuple[st
     return dict(inputs) | start, tuple(notes)
 
 
+def answers(lines: list[str], model: Any) -> Tensor:
+    """The tokens of wanted answers, padded as Hugging Face's labels are."""
+    tokens = _tokenizer(model)(lines, add_special_tokens=False, padding=True, padding_side="right")
+    return torch.tensor(tokens.input_ids).where(torch.tensor(tokens.attention_mask) == 1, UNLABELLED)
+
+
 def decoder_start(model: Any, rows: int) -> dict[str, Tensor]:
     """What an encoder-decoder needs beside its inputs to begin an answer. A classifier makes its own."""
     if not (model.config.is_encoder_decoder and (model.can_generate() or model.base_model is model)):
@@ -115,6 +126,20 @@ def image_processor(model: Any) -> Any:
     """What resizes and normalises an image as a model expects."""
     with _transformers(f"the image processor of {model.name_or_path!r}") as transformers:
         return transformers.AutoImageProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
+
+
+def _prompts(lines: list[str], tokenizer: Any) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    """None is cut, since the answer goes on from its end."""
+    if is_chat := bool(tokenizer.chat_template):
+        chats = [[{"role": "user", "content": line}] for line in lines]
+        lines = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    encoded = tokenizer(lines, add_special_tokens=not is_chat, return_token_type_ids=False, verbose=False)
+    longest = max(map(len, encoded.input_ids))
+    require_memory(f"{len(lines):,} padded lines", 100 * len(lines) * longest)
+    notes = [f"Each of the {len(lines):,} texts is one prompt, padded to {longest} tokens."]
+    if is_chat:
+        notes.append("Each is a user's message in the tokenizer's chat template.")
+    return dict(tokenizer.pad(encoded, padding_side="right", return_tensors="pt")), tuple(notes)
 
 
 def _tokenizer(model: Any) -> Any:

@@ -100,12 +100,12 @@ def read_scenes(path: Path, model: nn.Module | None, size: Size | None, *, label
     return Dataset(inputs, targets, notes=tuple(filter(None, [*notes, note])))
 
 
-def read_lines(path: Path, model: Any) -> Dataset:
+def read_lines(path: Path, model: Any, task: str | None) -> Dataset:
     """One input for each line that is not blank, from the tokenizer of a Hugging Face model."""
     lines = [line.strip() for line in read_utf8(path).decode().split("\n") if line.strip()]
     if not lines:
         raise InputError(f"There is no text in {path}.")
-    inputs, notes = hub.tokenized(lines, model)
+    inputs, notes = hub.tokenized(lines, model, task)
     return Dataset(inputs, notes=notes)
 
 

@@ -12,6 +12,7 @@ from outlast.errors import InputError, listing
 from outlast.files import hub
 from outlast.files.dataset import Column, Dataset, Schema
 from outlast.files.tables import Table
+from outlast.files.tables.cells import Cells
 from outlast.files.targets import Expected, as_targets, describe
 from outlast.files.text import plain_key
 from outlast.memory_limits import require_memory
@@ -49,12 +50,15 @@ def read_table(
 
     targets: Tensor | None = None
     classes: tuple[str, ...] = ()
-    if target is not None:
+    if target is not None and is_text and expected.task == "generation":
+        targets = hub.answers(_lines(table.columns.pop(target)), origin)
+        table.notes.append(f"The wanted answers are column {target!r}.")
+    elif target is not None:
         values = table.pop_target(target, expected.task, expected.classes if expected.has_model else None)
         targets, classes = as_targets(values, f"column {target!r}", expected)
         table.notes.append(describe(f"column {target!r}", targets, classes))
     if is_text:
-        tokens, notes = hub.tokenized(_texts(table), origin)
+        tokens, notes = hub.tokenized(_texts(table), origin, expected.task)
         return Dataset(tokens, targets, Schema((), target, classes), (*table.notes, *notes))
     inputs, columns = _one_hot(table.frame(remembered), table.source)
     return Dataset(inputs, targets, Schema(columns, target, classes), tuple(table.notes))
@@ -98,6 +102,10 @@ def _texts(table: Table) -> list[str]:
             f"A text model reads one column, but {table.source} has the inputs {listing(table.columns)}. "
             "Leave the others out with --ignore."
         )
+    return _lines(cells)
+
+
+def _lines(cells: Cells) -> list[str]:
     cells.require_values(cells.is_empty)
     return [str(cell).strip() for cell in cells.written.tolist()]
 

@@ -12,7 +12,6 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from outlast import batches
-from outlast.batches import Batch
 from outlast.errors import InputError, require_between, require_count
 from outlast.faults.sites import Site, sites_of
 from outlast.faults.words import computable, within
@@ -51,7 +50,7 @@ class CheckActivations(Method):
     def apply(self, model: nn.Module, context: Context) -> None:
         sites = sites_of(model)
         allowed = _layers(context.chosen(sites))
-        seen = _calibrated(model, context.inputs, _layers(sites.values()), _ends)
+        seen = _calibrated(model, context, _layers(sites.values()), _ends)
         chosen = [layer for layer in seen if layer in allowed][-(self.last or 0) :]
         watched = False
         for layer in chosen:
@@ -110,9 +109,7 @@ class CheckProducts(Method):
             least = _over_channels(layer, output.abs()) * torch.finfo(output.dtype).eps
             return {"error": torch.maximum(error.abs(), least)}
 
-        seen = {
-            layer: own for layer, own in _calibrated(model, context.inputs, checks, rounding).items() if own
-        }
+        seen = {layer: own for layer, own in _calibrated(model, context, checks, rounding).items() if own}
         if not seen:
             raise InputError(
                 "None of the chosen layers is a Linear or a zero-padded convolution that was called, so "
@@ -175,7 +172,7 @@ class _Peak:
 
 
 def _calibrated(
-    model: nn.Module, inputs: Batch, layers: Iterable[nn.Module], measure: Measure
+    model: nn.Module, context: Context, layers: Iterable[nn.Module], measure: Measure
 ) -> dict[nn.Module, dict[str, _Peak]]:
     """The peaks of what is measured, by layer in order of first call. One that is not finite is left out."""
     seen: dict[nn.Module, dict[str, _Peak]] = {}
@@ -187,13 +184,14 @@ def _calibrated(
             peak.size = max(peak.size, float(values.abs().max().nan_to_num(math.inf, math.inf)))
             peak.by_row &= values.shape[:1] == (batches.count(batch),)
 
+    inputs = context.inputs
     # No axis but the batch's can have both of these lengths.
     few = (batches.take(inputs, torch.arange(rows) % batches.count(inputs)) for rows in (2, 3))
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note))
         for batch in (*few, *batches.split(inputs)):
-            run_over(model, batch)
+            run_over(model, batch, context.task.run)
     return {
         layer: {name: peak for name, peak in own.items() if math.isfinite(peak.size)}
         for layer, own in seen.items()

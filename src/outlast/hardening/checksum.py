@@ -42,7 +42,7 @@ class Checksum(Method):
         if not chosen:
             raise InputError("The model stores nothing to protect.")
         (sums := Sums(dict.fromkeys(site.name for site in chosen))).renew(model)
-        run_over(model, next(batches.split(context.inputs)))
+        run_over(model, next(batches.split(context.inputs)), context.task.outline)
         if written := sums.mismatches(model):
             raise InputError(
                 f"The model writes to {listing(written)} as it runs, which a checksum would take for a "

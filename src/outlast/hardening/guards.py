@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from outlast.batches import Batch
 from outlast.errors import InputError, require_between, require_positive
 from outlast.faults.sites import Site, sites_of
 from outlast.hardening import ranges
@@ -78,7 +77,7 @@ class GuardActivations(Method):
 
     def apply(self, model: nn.Module, context: Context) -> None:
         chosen = {module for site in context.sites(model) for module, _ in site.holders}
-        seen = _Ranges(model, context.inputs)
+        seen = _Ranges(model, context)
         layers = [layer for layer in seen.entering if layer in chosen]
         if not layers:
             raise InputError("None of the chosen layers was called, so there is no activation to guard.")
@@ -92,7 +91,7 @@ class GuardActivations(Method):
 class _Ranges:
     """The extremes of what enters each layer that has weights, in order of first call."""
 
-    def __init__(self, model: nn.Module, inputs: Batch) -> None:
+    def __init__(self, model: nn.Module, context: Context) -> None:
         self.entering: dict[nn.Module, dict[int, Tensor]] = {}
         self._leaving: dict[nn.Module, dict[int, Tensor]] = {}
         self.last: nn.Module | None = None
@@ -102,7 +101,7 @@ class _Ranges:
                 if not isinstance(layer, fx.GraphModule):  # A flat graph calls no layers.
                     stack.enter_context(layer.register_forward_pre_hook(self._enter))
                     stack.enter_context(layer.register_forward_hook(self._leave))
-            run_over(model, inputs)
+            run_over(model, context.inputs, context.task.run)
         self.leaving: dict[int, Tensor] = {} if self.last is None else self._leaving[self.last]
 
     @staticmethod

@@ -107,7 +107,7 @@ def candidates(model: nn.Module, context: Context) -> list[Recipe]:
             return [*_coded(model, context, guards), *recipes] if in_bits.all() else recipes
     if in_bits.all():
         return [*_coded(model, context, guards), *recipes] if in_weights.any() else recipes
-    if not context.parameters(model):
+    if not (context.task.learns and context.parameters(model)):
         return recipes
     if isinstance(context.wear, Schedule):
         return [*recipes, (*guards, Retrain())]

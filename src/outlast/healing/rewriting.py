@@ -99,7 +99,7 @@ class Reload(Rewriting):
         """A block for one pass, after which it reloads if a detector fired."""
         with alarms(self.cluster) as heard:
             yield
-        if heard.any:
+        if heard.ever.any():
             self.state["alarms"] = self.alarms + 1
             self.mend()
 

@@ -18,7 +18,7 @@ from outlast.hardening.memory import stores_of
 from outlast.hardening.methods import Recipe, name_of
 from outlast.hardening.scrubbing import Scrub
 from outlast.healing.repair import Repair
-from outlast.healing.rewriting import Reload
+from outlast.healing.rewriting import Reload, Rewriting
 from outlast.jobs.jobs import Jobs
 from outlast.life.hardening import hardened_members
 from outlast.life.service import Service
@@ -94,7 +94,8 @@ class Design:
         """What the repair keeps."""
         if (repair := self.repair(self.cluster(), service)) is None:
             return 0
-        repair.serve(batches.take(service.stream, slice(1)), None)  # Adam makes its state in the first step.
+        if not isinstance(repair, Rewriting):  # Adam makes its state in the first step.
+            repair.serve(batches.take(service.stream, slice(1)), None)
         return repair.storage_bytes
 
 

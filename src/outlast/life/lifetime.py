@@ -27,7 +27,7 @@ from outlast.life.members import Untrained
 from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import checkpoints, simulate
-from outlast.life.strategies import DEFAULT, UNDER_UPSETS, Strategy, as_strategies, that_can_run
+from outlast.life.strategies import DEFAULT, UNDER_UPSETS, Strategy, as_strategies, that_can_run, that_suit
 from outlast.memory_limits import require_memory
 from outlast.modules import evaluating, learning, set_mode
 from outlast.tasks.choice import TASKS, Request, TaskLike
@@ -35,6 +35,7 @@ from outlast.tasks.probe import settled_task
 from outlast.tasks.task import DROP, Task
 
 _BYTES_PER_RUN = 100_000  # Its rows in the tables, and its share of the bootstrap.
+_NEEDS_LABELS = "A teacher, or training the members, needs a stream with labels: pass stream=(x, y)."
 _LONGEST, _LONGEST_SERVED = 10**15, 10**9  # Horizons. Only a repair makes each input cost time.
 
 
@@ -84,6 +85,7 @@ def lifetime(
     trained_here = isinstance(members, Untrained)
     given = [] if isinstance(members, Untrained) else as_members(members)
     types = {site.tensor.dtype for each in given for site in sites_of(each).values() if site.kind == "weight"}
+    is_default = strategies is None or "all" in strategies
     if strategies is None:
         strategies = UNDER_UPSETS if upsets else that_can_run(DEFAULT, types)
     count = members.count if isinstance(members, Untrained) else len(given)
@@ -95,14 +97,15 @@ def lifetime(
         require_count("With a repair, horizon", horizon or 1, high=_LONGEST_SERVED)
     request = Request.of(task)
     served, test = stream_and_test(data, stream, given[0] if given else None, request.kind, seed)
-    if served.targets is None and (trained_here or any(strategy.teacher for strategy in chosen)):
-        raise InputError(
-            "A teacher, or training the members, needs a stream with labels: pass stream=(x, y)."
-        )
+    if served.targets is None and trained_here:
+        raise InputError(_NEEDS_LABELS)
     if isinstance(members, Untrained):
         given = members.trained(served, seed, jobs)
     request = request.or_else(test.named_task or (test.task if trained_here else None))
     networks, scorer = _copies_and_scorer(given, request, served, test, drop)
+    chosen = that_suit(scorer.task, chosen, may_drop=is_default)
+    if served.targets is None and any(strategy.teacher for strategy in chosen):
+        raise InputError(_NEEDS_LABELS)
     wear, horizon = completed(asked, horizon, networks[0], scorer, drop)
     failures = wear.expected(networks[0], horizon)
     share = failures / wear.components(networks[0])

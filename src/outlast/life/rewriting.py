@@ -2,11 +2,13 @@
 
 import math
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
 
 from outlast import batches
+from outlast.batches import Batch, Indices
 from outlast.cluster.judges import Judge, as_judge
 from outlast.healing.rewriting import Reload, Rewriting, Vote
 from outlast.life.design import Design
@@ -54,13 +56,18 @@ class RewritingServing(Serving):
         self._state = None if is_clean else (failed, self._mended, time if self._ages else 0)
         return self._state != before
 
+    def predict(self, runs: Indices, inputs: Batch) -> Any:
+        return self._task.predict(self.cluster, inputs)
+
     def _raises_alarm(self, first: int) -> bool:
         """Answer a batch, and reload if a detector fires."""
         repair = self._repair
         assert isinstance(repair, Reload)
         rows, before = self._runs.rows(first, first + self._runs.design.strategy.batch_size), repair.alarms
         with repair.on_alarm():
-            repair.answer(batches.take(self._runs.service.stream, torch.from_numpy(rows.ravel())))
+            self._task.run(
+                self.cluster, batches.take(self._runs.service.stream, torch.from_numpy(rows.ravel()))
+            )
         return repair.alarms > before
 
 

@@ -12,9 +12,12 @@ from outlast.faults.wear import Wear
 from outlast.hardening.cyclic import SPARE_BITS
 from outlast.hardening.method import Method
 from outlast.hardening.methods import METHODS
+from outlast.healing.anchored import Anchored
+from outlast.healing.consensus import Consensus
 from outlast.healing.healer import as_repair
 from outlast.healing.repair import Repair
 from outlast.healing.rewriting import Reload, Vote
+from outlast.tasks.task import Task
 from outlast.training.rules import Rule
 
 MOST_MEMBERS = 1000
@@ -131,6 +134,16 @@ def that_can_run(names: Sequence[str], types: set[torch.dtype]) -> list[str]:
     """Less those that heal, if the weights are stored in `types` of codes, which do not learn."""
     learns = all(each.is_floating_point and each.itemsize > 1 for each in types)
     return [name for name in names if learns or Strategy.named(name).repair is None]
+
+
+def that_suit(task: Task, chosen: list[Strategy], *, may_drop: bool) -> list[Strategy]:
+    """Those that heal need a task that can learn. Unless it `may_drop` them, any other task is refused."""
+    healers = [
+        each.name for each in chosen if isinstance(each.repair, Anchored | Consensus) and not task.learns
+    ]
+    if healers and not may_drop:
+        raise InputError(f"{task} has no `divergence` to train on, so {listing(healers)} cannot heal it.")
+    return [each for each in chosen if each.name not in healers]
 
 
 def as_strategies(

@@ -1,9 +1,9 @@
 """The text that a language model writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ class Generation(Task):
     Args:
         tokens: The most that an answer may have. It stops earlier where the model's `generate` would.
         check: `check(answer, wanted) -> bool`, on two strings: whether the answer will do. `wanted` is the
-            target, or the healthy model's answer. By default all tokens must be the same.
+            target, or the healthy model's answer. By default the two must be the same.
         tokenizer: What turns tokens into text. By default the one saved with the model; if there is none,
             the text is the tokens' numbers.
         metric: Your own score: `f(tokens, targets) -> float`, where higher is better.
@@ -45,6 +45,8 @@ class Generation(Task):
     check: Callable[[str, str], bool] | None = None
     tokenizer: Any = field(default=None, repr=False)
     _origin: str = field(init=False, repr=False, default="")  # Where the model was loaded from.
+
+    kinds: ClassVar[Mapping[str, str]] = {"diverged": "Text differs", "looping": "Text ends in a new loop"}
 
     def __post_init__(self) -> None:
         require_count("tokens", self.tokens)
@@ -70,11 +72,30 @@ class Generation(Task):
         return in_one_pass(model, inputs, self.tokens, self.tokens if in_full else 1)
 
     def changed(self, healthy: Tensor, faulty: Tensor) -> Tensor:
-        changed = (healthy != faulty).any(1)
-        if self.check is not None:
-            for row in (changed & finite_rows(faulty)).nonzero()[:, 0].tolist():
-                changed[row] = not self.check(self.text(faulty[row]), self.text(healthy[row]))
-        return changed
+        return self._fails(faulty, healthy, self.check)
+
+    def differences(self, healthy: Tensor, faulty: Tensor) -> Tensor:
+        """The first token that differs, counted from 1, and whether only the faulty text loops."""
+        differs, first = (healthy != faulty).max(1)
+        return torch.stack([differs * (first + 1), loops(faulty) & ~loops(healthy)], 1)
+
+    def shown(self, inputs: Batch, healthy: Tensor, faulty: Tensor) -> dict[str, str | bytes]:
+        first, is_looping = self.differences(healthy, faulty)[0].tolist()
+        if not first:  # Alone, a row may break a tie otherwise than in its batch.
+            return {}
+        ending = ", ending in NaN" if faulty.isnan().any() else ", ending in a loop" * is_looping
+        prompt = inputs.get("input_ids") if isinstance(inputs, dict) else inputs
+        if isinstance(inputs, dict) and prompt is not None and "attention_mask" in inputs:
+            prompt = prompt.where(inputs["attention_mask"] != 0, ENDED)
+        return {
+            **({"Prompt": self.text(prompt[0])} if are_tokens(prompt) else {}),
+            "Healthy": self.text(healthy[0]),
+            f"With the fault: differs from token {first}{ending}": self.text(faulty[0]),
+        }
+
+    def errors(self, answers: Tensor, targets: Tensor) -> Tensor:
+        """A target's text is what counts: a tokenizer may split it otherwise than the model does."""
+        return self._fails(answers, targets, self.check or _is_same_text).float()
 
     @property
     def changed_if(self) -> str:
@@ -101,11 +122,18 @@ class Generation(Task):
             return " ".join(map(str, numbers))
         return str(tokenizer.decode(numbers, skip_special_tokens=True))
 
+    def _fails(self, answers: Tensor, wanted: Tensor, check: Callable[[str, str], bool] | None) -> Tensor:
+        fails = (answers != wanted).any(1)
+        if check is not None:
+            for row in (fails & finite_rows(answers)).nonzero()[:, 0].tolist():
+                fails[row] = not check(self.text(answers[row]), self.text(wanted[row]))
+        return fails
+
     def _padded(self, tokens: Tensor) -> Tensor:
         return F.pad(tokens.float(), (0, self.tokens - tokens.shape[1]), value=ENDED)
 
 
-def are_tokens(values: Any) -> bool:
+def are_tokens(values: Any) -> TypeGuard[Tensor]:
     """Whether these are rows of whole numbers."""
     return isinstance(values, Tensor) and values.ndim == 2 and not values.is_floating_point()
 
@@ -121,6 +149,10 @@ def loops(answers: Tensor) -> Tensor:
         stretch = backwards[:, : max(period * _TURNS, _SHORTEST_STRETCH)]
         found |= (stretch[:, period:] == stretch[:, :-period]).all(1)
     return found
+
+
+def _is_same_text(answer: str, wanted: str) -> bool:
+    return answer.strip() == wanted.strip()
 
 
 def _after_prompt(tokens: Any, row: Batch) -> Tensor:

@@ -199,6 +199,11 @@ class Task(ABC):
         return outputs if targets is None else targets
 
     @property
+    def learns(self) -> bool:
+        """Whether hardening and healing have anything to train on."""
+        return type(self).divergence is not Task.divergence
+
+    @property
     def imitates(self) -> bool:
         """Whether hardening should learn from the model's own outputs even where there are labels."""
         return not self.reads_labels or type(self).loss is Task.loss

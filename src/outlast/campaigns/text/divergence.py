@@ -1,0 +1,188 @@
+"""Whether and where a fault makes a text leave the healthy one, from the least part of one forced pass."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from outlast import batches
+from outlast.batches import Batch
+from outlast.campaigns.graph.capture import Uncapturable
+from outlast.campaigns.strikes import Strikes, WeightPatches
+from outlast.campaigns.text.forced import ForcedPasses, Record
+from outlast.campaigns.text.head import Head, differs
+from outlast.campaigns.text.trials import Trial, each_in_force, hits_by_outlet, rows_by_fault, struck_units
+from outlast.evaluation.tensors import alike
+from outlast.faults.transients import in_rows
+from outlast.faults.words import computable
+from outlast.tasks.writing import ENDED, best
+
+_ROUNDING = 16  # Sums taken in another order differ by about so many epsilons of a vector's length.
+
+
+class Reach(NamedTuple):
+    """The `stages` in which a fault acts, in order, and whether it does in the `head`. None is anywhere."""
+
+    stages: tuple[str, ...] | None
+    head: bool
+
+
+class Divergence:
+    """It studies the model on a few `inputs` and their `answers`, and refuses one that it cannot follow.
+
+    The decoder meets so many `positions`, and the first answer token follows that at `first`.
+    """
+
+    def __init__(self, passes: ForcedPasses, inputs: Batch, answers: Tensor, healthy: Record) -> None:
+        self._passes, self._model = passes, passes.model
+        self._order = [name for name, calls in passes.calls.items() if calls == 1]
+        self._repeated = {name for name, calls in passes.calls.items() if calls > 1}
+        self._blocks = [name for name in self._order if name in passes.blocks]
+        self._owners: dict[nn.Module, list[str]] = defaultdict(list)
+        for name, stage in passes.stages.items():
+            for module in stage.modules():
+                self._owners[module].append(name)
+        self.positions = healthy["cache.0.keys"].shape[2]
+        self.first = self.positions - answers.shape[1]
+
+        logits, hidden, is_live = healthy["logits"], healthy["hidden"], answers >= 0
+        chosen = logits.gather(-1, answers.clamp(min=0).long()[..., None])[..., 0]
+        if not alike(chosen[is_live], logits.amax(-1)[is_live]):
+            raise Uncapturable("one pass over its text does not give the tokens that it generates")
+        known = {name: healthy[name] for name in self._blocks[:-1]}
+        resumed = passes.run(inputs, answers, self.positions // 2, healthy, known, "hidden")["hidden"]
+        if not alike(resumed, hidden[:, -resumed.shape[1] :]):
+            raise Uncapturable("it answers differently from the middle of its text")
+        head, tokens = Head(passes.head, hidden), logits.topk(min(8, logits.shape[-1])).indices
+        is_linear = not passes.has_rules and alike(head.scores(hidden, tokens), logits.gather(-1, tokens))
+        self._head = head if is_linear else None
+
+    def kept(self, record: Record, answers: Tensor) -> Record:
+        """What is needed later of a healthy pass."""
+        kept = {name: each for name, each in record.items() if each.shape[:1] == answers.shape[:1]}
+        logits = kept.pop("logits")
+        return kept | Head.shortlist(logits) | {"answers": answers, "best": best(logits)}
+
+    def reach(self, strikes: Strikes) -> Reach:
+        """Where faults in one target act."""
+        if isinstance(strikes, WeightPatches):
+            modules = [module for module, _ in strikes.site.holders]
+        elif strikes.target.site == "activation":
+            modules = [self._model.get_submodule(strikes.target.name)]
+        else:  # The decoder's blocks run last, and each has a layer of the cache.
+            layer = strikes.target.name.split(".")[-2]
+            modules = [self._passes.stages.get(f"{self._blocks[-1].rpartition('.')[0]}.{layer}", self._model)]
+        others = [each for each in modules if each is not self._passes.head]
+        names, head = {name for each in others for name in self._owners[each]}, len(others) < len(modules)
+        stages = tuple(name for name in self._order if name in names)
+        is_placed = all(map(self._owners.get, others)) and (stages or head) and not names & self._repeated
+        return Reach(stages if is_placed else None, head)
+
+    def answers(self, trials: Sequence[Trial], reach: Reach, inputs: Batch, record: Record) -> Tensor:
+        """Each trial's answer, up to and with the first token that differs. If none does, all is `ENDED`.
+
+        A NaN may have spread to earlier positions, as it does not in steps, so that token is only a suspect.
+        """
+        rows = torch.tensor([each.row for each in trials], device=record["answers"].device)
+        start = min(each.start for each in trials)
+        skipped = max(start - self.first, 0)
+        names = ("answers", "best", "hidden", "shortlist", "floor")
+        healthy = {name: record[name][rows, skipped:] for name in names}
+        answers = record["answers"][rows]
+        tokens = answers.clone()
+        if (
+            self._head
+            and reach == ((), True)
+            and (found := self._in_logits(trials, rows, record)) is not None
+        ):
+            tokens = found
+        else:
+            tokens[:, skipped:] = self._best(trials, reach, batches.take(inputs, rows), rows, record, healthy)
+        steps = torch.arange(answers.shape[1], device=rows.device)
+        is_reached = steps >= rows.new_tensor([each.start - self.first for each in trials])[:, None]
+        has_left = differs(tokens, {"answers": answers, "best": record["best"][rows]}) & is_reached
+        is_kept = (has_left.cumsum(1) <= has_left.long()) & has_left.any(1, keepdim=True)
+        return tokens.where(has_left, answers).where(is_kept, ENDED)
+
+    def _best(
+        self,
+        trials: Sequence[Trial],
+        reach: Reach,
+        inputs: Batch,
+        rows: Tensor,
+        record: Record,
+        healthy: Record,
+    ) -> Tensor:
+        """The best tokens from the trials' start on."""
+        start, answers = min(each.start for each in trials), record["answers"][rows]
+        units = self._units(trials) if reach.head else {}
+        head = self._head if reach.stages is not None and units is not None else None
+
+        def run(chosen: Tensor, known: Record, until: str | None) -> Record:
+            cached = {name: each[rows[chosen]] for name, each in record.items() if start and "cache." in name}
+            with each_in_force(self._model, [trials[place] for place in chosen.tolist()]):
+                return self._passes.run(
+                    batches.take(inputs, chosen), answers[chosen], start, cached, known, until
+                )
+
+        # The struck stages alone show for which rows all that follows is as it was.
+        moved, known = torch.arange(len(trials), device=rows.device), {}
+        if reach.stages:
+            earlier = self._order[: self._order.index(reach.stages[-1])]
+            known = {name: record[name][rows] for name in self._blocks if name in earlier}
+            found = run(moved, {name: known[name] for name in known.keys() - reach.stages}, reach.stages[-1])
+            is_still = torch.stack([self._is_still(name, found, record, rows) for name in reach.stages]).all(
+                0
+            )
+            moved = moved if reach.head and not head else moved[~is_still]
+            earlier = self._order[: self._order.index(reach.stages[0]) + 1]
+            known = {name: found[name][moved] for name in self._blocks if name in earlier}
+        elif reach.stages is not None:
+            known = {name: record[name][rows] for name in self._blocks}
+            moved = moved[:0] if head else moved
+
+        tokens, hidden = healthy["answers"].clone(), healthy["hidden"].clone()
+        if len(moved) and not head:
+            tokens[moved] = best(run(moved, known, None)["logits"])
+        elif len(moved):
+            hidden[moved] = run(moved, known, "hidden")["hidden"]
+        if head and units:
+            for (patches, fault), own in rows_by_fault(trials).items():
+                with patches.in_force(fault):
+                    chosen = rows.new_tensor(own)
+                    tokens[own] = head.best(hidden[own], batches.take(healthy, chosen), units[patches, fault])
+        elif head and len(moved):
+            tokens[moved] = head.best(hidden[moved], batches.take(healthy, moved), None)
+        return tokens
+
+    def _units(self, trials: Sequence[Trial]) -> dict[tuple[WeightPatches, int], Tensor] | None:
+        """The tokens whose scores each fault in the head changes, if that can be told."""
+        found = {key: struck_units(*key, self._passes.head) for key in rows_by_fault(trials)}
+        units = {key: each for key, each in found.items() if each is not None}
+        return units if units and len(units) == len(found) else None
+
+    def _is_still(self, stage: str, found: Record, record: Record, rows: Tensor) -> Tensor:
+        """For each row, whether a stage's output is within rounding of the healthy one at every position."""
+        if stage not in record or found[stage].ndim != 3 or self._passes.makes_extras(stage):
+            return torch.zeros_like(rows, dtype=torch.bool)
+        faulty = computable(found[stage])
+        healthy = computable(record[stage][rows, -faulty.shape[1] :])
+        tolerance = _ROUNDING * torch.finfo(faulty.dtype).eps
+        is_still: Tensor = ((faulty - healthy).norm(dim=-1) <= tolerance * healthy.norm(dim=-1)).all(1)
+        return is_still
+
+    def _in_logits(self, trials: Sequence[Trial], rows: Tensor, record: Record) -> Tensor | None:
+        """The answers under faults that each strike the logits of one step; None for any others."""
+        outlets = hits_by_outlet(trials)
+        if len(outlets) != 1 or rows_by_fault(trials):
+            return None
+        (((_, name), hits),) = outlets.items()
+        starts = rows.new_tensor([each.start for each in trials])
+        logits = self._passes.head(record["hidden"][rows, starts - self.first])
+        hits["index"] = hits["index"] - starts.cpu().numpy()[hits["time"].astype(int)] * logits.shape[-1]
+        if hits["index"].max() >= logits.shape[-1]:
+            return None
+        tokens = best(in_rows(name, hits, 0, logits))
+        return record["answers"][rows].scatter(1, (starts - self.first)[:, None], tokens[:, None])
