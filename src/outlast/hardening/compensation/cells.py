@@ -14,7 +14,7 @@ from outlast.hardening.compensation.routing import routes
 from outlast.hardening.compensation.solver import Memory, write_nearest
 
 _CLIPS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1.0)  # As shares of an output's largest weight.
-_UNAVOIDED = 0.2  # About the share of their harm that weights pinned far from 0 still do after routing.
+_UNAVOIDED = 0.3  # About the share of their harm that weights pinned far from 0 still do after routing.
 
 
 class InCells(Holder):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _ITERATIONS, _STIFFNESS, _OVERSHOOT = 6, 0.15, 1.6
-_DAMPING, _SHRINKAGE = 0.01, 0.1
+_DAMPING, _SHRINKAGE = 0.01, 0.25
 _BLOCK = 128
 
 
