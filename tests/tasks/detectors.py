@@ -49,7 +49,8 @@ def faster_rcnn(seed=0, kind=detection.FasterRCNN, **more):
             box_predictor=FastRCNNPredictor(16, 4),
             **more,
         )
-        return _lively(model, 1.2)
+        nn.init.normal_(_lively(model, 1.2).roi_heads.box_predictor.cls_score.weight)
+    return model
 
 
 def detr(seed=0):

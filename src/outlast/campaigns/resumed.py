@@ -7,7 +7,7 @@ the steps that depend on the data, such as NMS, and each image may have its own 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from outlast.batches import Indices
 from outlast.campaigns.calls import Call, HealthyPass, intercepted, shared
 from outlast.campaigns.graph.layers import rounding_allowance
+from outlast.campaigns.graph.propagation import HUGE
 from outlast.campaigns.outcomes import RAN_PLAINLY, Outcomes
 from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.strikes import Strikes, WeightPatches, in_force
@@ -24,6 +25,7 @@ from outlast.campaigns.workload import Workload
 from outlast.errors import is_out_of_memory
 from outlast.evaluation.model_copy import ModelCopy
 from outlast.evaluation.tensors import alike, is_same
+from outlast.tasks.detection import Detection
 
 # The allowance is for a layer's sums on the whole. In the worst of an image's many places, rounding is more.
 _WORST_PLACE = 8
@@ -83,7 +85,7 @@ class ResumedRoute:
                 if is_out_of_memory(error):
                     raise
                 return None
-            own.reference(healthy.outputs)
+            own.reference(healthy.outputs)  # Refuses a NaN.
             self._kept = row, healthy if alike(healthy.outputs, again) else None
         return self._kept[1]
 
@@ -99,6 +101,7 @@ class _Resumption:
         self._struck = {each.key for each in strikes}
         self._can_rejoin = len(weights) == len(strikes)  # A fault in an output acts after its module's call.
         self._patch = weights[0].lone(fault) if len(strikes) == len(weights) == 1 else None
+        self._is_moderate = bool(self._patch and self._patch.new.double().abs() < HUGE)
         readers = [k for k, call in enumerate(self._calls) if not self._struck.isdisjoint(call.uses)]
         self._last_reader = max(readers, default=0)
         self.is_seen = self._struck <= self._calls[0].reaches
@@ -106,53 +109,61 @@ class _Resumption:
 
     def outputs(self, own: Workload) -> Tensor:
         """What the task reads of the pass."""
-        with self._model_copy.fresh(), intercepted(self._model_copy.model, self._called):
-            return own.predicted(self._model_copy.model).clone()
+        with self._model_copy.fresh(), intercepted(model := self._model_copy.model, self._called):
+            if self._is_moderate and isinstance(own.task, Detection):  # Else a doubtful box may be NaN.
+                own.task.spare_doubtful_boxes(model)
+            return own.predicted(model).clone()
 
     def _called(self, module: nn.Module, forward: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-        if (
-            (place := self._next) is None
-            or place == len(self._calls)
-            or self._calls[place].module is not module
-        ):
-            self._next = None
+        place, self._next = self._next, None
+        if place is None or place == len(self._calls) or (call := self._calls[place]).module is not module:
             return forward()
-        call = self._calls[place]
         if self._struck.isdisjoint(call.reaches) and call.is_kept:
             self._next = call.after
             return shared(call.output)[0]
+        added = None
         if self._struck.isdisjoint(call.uses):
             self._next = place + 1
-            output = forward()
-        else:
-            self._next = None
-            output = self._patched(call, args)
-            output = forward() if output is None else output
-        if self._next is None and self._can_rejoin and call.is_kept and _are_equal(output, call):
-            if call.after > self._last_reader:
-                raise _Masked
-            self._next = call.after
+        elif (added := self._added(module, args)) and added.is_rounding:
+            self._rejoin(call)
+        output = added.to(call.output) if added and call.is_kept else forward()
+        if self._next is None and self._can_rejoin and _are_equal(output, call.output):
+            self._rejoin(call)
         return output
 
-    def _patched(self, call: Call, args: tuple[Any, ...]) -> Tensor | None:
-        """A plain layer's output under one changed weight, for the price of one channel."""
-        layer: Any = call.module
-        if not (self._patch and call.is_kept and len(args) == 1 and (product := _product(layer))):
+    def _rejoin(self, call: Call) -> None:
+        """The fault has left no trace by the end of this call."""
+        if call.after > self._last_reader:
+            raise _Masked
+        self._next = call.after
+
+    def _added(self, layer: Any, args: tuple[Any, ...]) -> _Added | None:
+        """What one changed weight adds to a plain layer's output, for the price of one channel."""
+        if not (self._patch and len(args) == 1 and (product := _product(layer))):
             return None
-        (stored, index, old), healthy, x = self._patch, call.tensors[0], args[0]
-        weight = layer.weight.detach()
-        is_own = stored.is_set_to(weight) and healthy.dtype == weight.dtype and weight.itemsize >= 4
+        (stored, index, old, new), weight, x = self._patch, layer.weight.detach(), args[0]
+        if not stored.is_set_to(weight):
+            return None
         channel, place = divmod(index, weight[0].numel())
         row = weight[channel, None].clone(memory_format=torch.contiguous_format)
         change = torch.zeros_like(row)
-        change.view(-1)[place], row.view(-1)[place] = row.view(-1)[place] - old, old
-        if not (is_own and change.isfinite().all()):
+        change.view(-1)[place], row.view(-1)[place] = new - old, old
+        values = product(x, change)
+        if values.itemsize < 4 or not change.isfinite().all():  # Short floats would be rounded twice.
             return None
-        added, allowed = product(x, change), rounding_allowance(weight, len(weight)) * _WORST_PLACE
-        if (added.abs() <= allowed * product(x.abs(), row.abs())).all():
-            return healthy
+        rounding = product(x.abs(), row.abs()) * (rounding_allowance(weight, len(weight)) * _WORST_PLACE)
+        return _Added(values, 1 - weight.ndim, channel, bool((values.abs() <= rounding).all()))
+
+
+class _Added(NamedTuple):
+    values: Tensor
+    axis: int
+    channel: int
+    is_rounding: bool
+
+    def to(self, healthy: Tensor) -> Tensor:
         output = healthy.clone()
-        output.narrow(1 - weight.ndim, channel, 1).add_(added)
+        output.narrow(self.axis, self.channel, 1).add_(self.values)
         return output
 
 
@@ -162,8 +173,6 @@ def _product(layer: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     return F.linear if type(layer) is nn.Linear else None
 
 
-def _are_equal(output: Any, call: Call) -> bool:
+def _are_equal(output: Any, healthy: Any) -> bool:
     """Only a lone tensor is compared, since anything else may hold Python's numbers."""
-    if not (isinstance(output, Tensor) and isinstance(call.output, Tensor)):
-        return False
-    return output is call.output or is_same(output, call.output)
+    return isinstance(output, Tensor) and isinstance(healthy, Tensor) and is_same(output, healthy)

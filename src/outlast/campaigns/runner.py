@@ -45,9 +45,8 @@ from outlast.tasks.detection import Detection
 from outlast.tasks.generation import Generation
 
 _BLOCK_BYTES = 2**27
-_LARGE_PASS = (
-    2**24
-)  # Bytes computed for one image. Beside so many, running the model's own code costs nothing.
+# Beside computing so many bytes for one image, the model's own Python costs nothing.
+_LARGE_PASS = 2**24
 
 
 class FastRoute(Protocol):
@@ -103,12 +102,10 @@ class Runner:
         self.graph: GraphRoute | None = None
         self.text: TextRoute | None = None
         self.fast: FastRoute | None = None
-        can_resume = isinstance(workload.task, Detection) and not has_detectors(workload.model)
+        finds_boxes, has_sizes = isinstance(task, Detection), batches.has_sizes(workload.inputs)
         try:
-            if can_resume and (
-                self._model_copy.row_bytes > _LARGE_PASS or batches.has_sizes(workload.inputs)
-            ):
-                raise Uncapturable("its images are large")
+            if has_sizes or (finds_boxes and self._model_copy.row_bytes > _LARGE_PASS):
+                raise Uncapturable("its images are too large or too varied to record")
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
             if isinstance(task, Generation):
@@ -120,14 +117,14 @@ class Runner:
             self._summed = None if has_detectors(workload.model) else set()
             input_bytes = sum(part[0].nbytes for part in batches.tensors(plan.workload.inputs))
             self.route, self.row_bytes = f"plain, because {refusal}", refusal.row_bytes or 16 * input_bytes
-            if can_resume:
+            if finds_boxes and self._summed is not None:
                 self.fast, self.route = ResumedRoute(self._model_copy, workload, plan.memory), "resumed"
 
         self.listens = self._summed is None
 
         # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
         # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
-        is_singly = isinstance(self.fast, ResumedRoute) or batches.has_sizes(workload.inputs)
+        is_singly = isinstance(self.fast, ResumedRoute) or has_sizes
         fitting = 1 if is_singly else rows_that_fit(self.row_bytes, plan.memory)
         self._keeps_all = len(plan.workload) <= fitting
         small = min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))

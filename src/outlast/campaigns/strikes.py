@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,15 @@ from outlast.faults.rounds import rounds_of
 from outlast.faults.words import as_words
 
 type Strikes = WeightPatches | OutputStrikes
+
+
+class Patch(NamedTuple):
+    """One element of a weight, before and after a fault."""
+
+    stored: Tensor
+    place: int
+    old: Tensor
+    new: Tensor
 
 
 class WeightPatches:
@@ -49,15 +59,12 @@ class WeightPatches:
         """What is struck, as a pass's calls know it."""
         return self.target.name
 
-    def lone(self, fault: int) -> tuple[Tensor, int, Tensor] | None:
-        """The weight, and the index and healthy value of the one element that each fault changes, if so."""
+    def lone(self, fault: int) -> Patch | None:
+        """What a fault does, if it changes one element."""
         if not self.narrow:
             return None
-        return self.stored, int(self.index[fault]), self._healthy[fault].view(self.stored.dtype)
-
-    def index_of(self, fault: int) -> Tensor:
-        """The elements that one fault strikes."""
-        return self.index[slice(*self._bounds[fault : fault + 2])]
+        old = self._healthy[fault].view(self.stored.dtype)
+        return Patch(self.stored, int(self.index[fault]), old, self.values[fault])
 
     def any_of(self, marked: Tensor) -> Tensor:
         """For each fault, whether any of its patches is marked."""

@@ -86,6 +86,12 @@ class Detection(Task):
         metric = mean_average_precision if labelled and self.metric is None else self.metric
         return self.replaced(names=self.names or class_names(model), metric=metric)
 
+    def spare_doubtful_boxes(self, model: Any) -> None:
+        """Make a copy of a torchvision detector skip NMS under the threshold, which changes no answer."""
+        if self.decode is None and type(model).__module__.startswith("torchvision.models.detection."):
+            last_step = getattr(model, "roi_heads", model)
+            last_step.score_thresh = max(last_step.score_thresh, 0.99 * self.threshold)
+
     def read(self, output: Any, inputs: Batch) -> Tensor:
         if isinstance(output, OneByOne):
             return torch.cat(list(map(self.read, output, batches.rows_of(inputs), strict=True)))

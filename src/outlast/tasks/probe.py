@@ -14,6 +14,7 @@ from outlast.errors import InputError, is_out_of_memory, listing
 from outlast.heads import heads_of
 from outlast.modules import evaluating, forward, in_mode, seeded
 from outlast.tasks.choice import TASKS, Request
+from outlast.tasks.detection import Detection
 from outlast.tasks.task import Task
 
 
@@ -34,7 +35,9 @@ def settled_task(
         return task
 
     with evaluating(), in_mode(model, training=False), seeded(0):
-        return on_few_rows(settled, inputs, 1 if batches.has_sizes(inputs) else 2)
+        # Only two rows show whether a lone tensor has an axis for them.
+        is_detector = isinstance(request.task, Detection) or batches.has_sizes(inputs)
+        return on_few_rows(settled, inputs, batches.fewest(inputs) if is_detector else 2)
 
 
 def runner(request: Request) -> Callable[[Any, Batch], Any]:
