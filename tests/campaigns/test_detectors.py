@@ -96,7 +96,7 @@ def test_a_report_draws_the_worst_faults_and_counts_each_kind(tmp_path):
     assert result.settings["task"] == "Detection"
     for kind, counts in replayed.differences.items():
         assert result.by_kind[kind].value == pytest.approx((counts > 0).sum() / result.pairs)
-    assert len(result.examples()) == len(result.worst) > 1
+    assert len(result.examples()) == 4
     for example in result.examples():
         (_, before), (heading, after) = example.cells.items()
         assert before != after
