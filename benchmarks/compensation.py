@@ -7,7 +7,6 @@ one thread. `retrain` and `healer` get the time that `compensate` took, and may 
 
 import argparse
 import time
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +20,8 @@ from torch import nn
 import outlast
 from outlast import batches
 from outlast.copying import copied
-from outlast.crossbars.layers import mapped_weights
+from outlast.crossbars.layers import showing
+from outlast.crossbars.tiles import Tiles
 from outlast.hardening.method import Context
 
 DIGITAL = {"distilbert": ["*embeddings*"], "distilgpt2": ["*.wte", "*.wpe"]}
@@ -125,15 +125,6 @@ def on_chip(model, name, kind, fraction):
     return model, outlast.Wear(fault, "links", when, exclude=DIGITAL.get(name, ()))
 
 
-@contextmanager
-def cells_read_once(model):
-    for layer, name, tiles in mapped_weights(model):
-        vars(layer)[name] = tiles()
-    yield
-    for layer, name, _ in mapped_weights(model):
-        del vars(layer)[name]
-
-
 def unmended(model, context, seconds):
     pass
 
@@ -191,7 +182,7 @@ def measure(row, options):
             METHODS[method](model, Context(chip, 0, work.calibration, None, work.task), budget)
             seconds = time.process_time() - start
             budget = seconds if method == "compensate" else budget
-            with torch.no_grad(), outlast.damage(model.eval(), chip), cells_read_once(model):
+            with torch.no_grad(), outlast.damage(model.eval(), chip), showing(model, Tiles.forward):
                 score = work.score(model)
             print(f"{row}, chip {seed}, {method}: {score:.2f} after {seconds:.0f} s", flush=True)
             yield row, method, score, seconds

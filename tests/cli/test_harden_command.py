@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import typer
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import outlast
@@ -33,6 +34,25 @@ def test_it_writes_a_model_that_loads_and_can_be_fitted_to_a_chip(tmp_path):
     healthy = fitted(x)
     with outlast.damage(fitted, chip):
         assert torch.equal(fitted(x), healthy)
+
+
+def test_a_testers_map_of_cells_gives_the_levels_to_write(tmp_path):
+    torch.manual_seed(0)
+    outlast.save(torch.nn.Sequential(torch.nn.Linear(4, 3)), file := tmp_path / "float.safetensors")
+    (chip := tmp_path / "map.csv").write_text("Layer,Row,Column,Stuck\n0,3,0,On\n0,2,5,off\n0,1,2,0.4\n")
+    words = "iris", "--model", file, "--levels", 16, "--chip", chip, "--methods", "compensate"
+    assert run(*words, "--out", tmp_path / "out")["after"]["storage_bytes"] == 12 + 2 * 12 + 4 + 3 + 3
+    levels = load_file(tmp_path / "out" / "cells.safetensors")["0.crossbar.levels"]
+    assert levels[[3, 2, 1], [0, 5, 2]].tolist() == [15, 0, 6]
+    assert torch.equal((15 * outlast.load(tmp_path / "out")[0].crossbar.cells).round(), levels.float())
+    for row, cause in (
+        ("0,4,0,on", r"\(4, 0\) is outside"),
+        ("1,0,0,on", "It has: 0"),
+        ("0,0,0,up", "stuck = up"),
+    ):
+        chip.write_text(f"layer,row,column,stuck\n{row}\n")
+        with pytest.raises(outlast.InputError, match=cause):
+            run(*words, "--out", tmp_path / row)
 
 
 @pytest.mark.parametrize(

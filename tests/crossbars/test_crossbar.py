@@ -169,3 +169,24 @@ def test_what_cannot_be_mapped_is_named():
         Wear("stuckbit", "cells", Exactly(1)).sample(analog)
     with pytest.raises(InputError, match="has no cells"):
         stuck(model)
+
+
+# Level, seconds, and the mean and deviation of a million cells under aihwkit's PCMLikeNoiseModel.
+AIHWKIT = [(0, 0, 0.004289, 0.007442), (1, 3600, 0.047671, 0.017586), (8, 31_536_000, 0.266743, 0.041507)]
+
+
+@pytest.mark.parametrize(("level", "seconds", "mean", "deviation"), AIHWKIT)
+def test_phase_change_cells_age_as_in_aihwkit(level, seconds, mean, deviation):
+    analog = Crossbar().map(nn.Linear(200, 200))
+    analog.crossbar.cells.data.fill_(level / 15)
+    cells = outlast.PhaseChange().programmed(analog, seconds).crossbar.cells.detach()
+    assert float(cells.mean()) == pytest.approx(mean, abs=0.015 * deviation)
+    assert float(cells.std()) == pytest.approx(deviation, rel=0.02)
+
+
+def test_recalibration_undoes_most_of_the_drift():
+    model, x = build("convolutional")
+    analog = Crossbar().map(model)
+    aged = (outlast.PhaseChange(recalibrates=each).programmed(analog, 3e7) for each in (True, False))
+    kept, faded = ((predict(each, x) - predict(analog, x)).square().sum() for each in aged)
+    assert kept < faded / 5

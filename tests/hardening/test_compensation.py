@@ -55,14 +55,14 @@ def test_the_nearest_run_holds_the_nearest_allowed_number(number):
 
 def test_stuck_float_weights_get_the_least_squares_answer():
     with seeded(0):
-        model, x = nn.Linear(24, 6, bias=False).double(), correlated(500, 24).double()
+        model, x = nn.Linear(24, 6, bias=False).double(), correlated(4000, 24).double()
     chip = Wear("stuck", when=Exactly(fraction=0.2)).sample(model)
     healthy, peak, least = predict(model, x), float(model.weight.detach().abs().max()), 0
     with damage(model, chip):
         read = model.weight.detach().clone()
     for row, free, target in zip(read, read == model.weight, healthy.T, strict=True):
         least += 2 * lsq_linear(x[:, free], target - x[:, ~free] @ row[~free], (-peak, peak)).cost
-    found = error(hardened(model, "compensate", chip, x), chip, x, healthy) * healthy.numel()
+    found = error(hardened(model, outlast.Compensate(rows=4000), chip, x), chip, x, healthy) * healthy.numel()
     assert least * 0.999 < found < least * 1.1
 
 

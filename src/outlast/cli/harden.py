@@ -5,23 +5,30 @@ from typing import Annotated
 
 import typer
 
+from outlast.cli.analog import Analog
 from outlast.cli.options import Failures, Running, Source, command, split_list
 from outlast.cli.run import CHIP_FILE, Run
+from outlast.cli.terminal import tell
 from outlast.errors import InputError
 
 _METHODS = (
-    "In order, with commas between: resample, retrain, guard-weights, guard-activations, spare-bits, secded, "
-    "dec, scrub, checksum, check-activations, check-products. "
+    "In order, with commas between: compensate, resample, retrain, guard-weights, guard-activations, "
+    "spare-bits, secded, dec, scrub, checksum, check-activations, check-products. "
     "By default, the best of those that suit the failures."
 )
 _LAYERS = "Harden only tensors so named. May be repeated."
-_CHIP = "One chip's failures, as a saved schedule, in place of a rate."
+_CHIP = (
+    "One chip's failures, in place of a rate: a CSV file with the columns tensor, index and fault or, for a "
+    "crossbar, layer, row, column and stuck."
+)
+_CELLS_FILE = "cells.safetensors"
 
 
 @command
 def harden(
     source: Source,
     failures: Failures,
+    analog: Analog,
     running: Running,
     methods: Annotated[str | None, typer.Option(metavar="NAMES", help=_METHODS)] = None,
     layers: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_LAYERS)] = None,
@@ -36,7 +43,10 @@ def harden(
     if chip is not None and failures != Failures():
         raise InputError("--chip lists every failure, so it cannot go with the other failure options.")
 
+    crossbar = analog.crossbar()
+
     import outlast
+    from outlast.crossbars.layers import tiles_of
     from outlast.faults.wording import wear_in_words
     from outlast.files.saved import FILE_NAME
     from outlast.hardening.methods import as_methods
@@ -45,13 +55,15 @@ def harden(
     recipe = None if methods is None else as_methods(split_list(methods))
     faults = wear if chip is None else outlast.Schedule.load(chip)
     dataset, module = source.load(request := source.request())
-    run, test = Run(running, dataset, module, writes=[FILE_NAME, CHIP_FILE]), None
+    run, test = Run(running, dataset, module, writes=[FILE_NAME, CHIP_FILE, _CELLS_FILE]), None
     run.subject["failures"] = wear_in_words(wear) if chip is None else f"those of one chip, in {chip}"
     if outlast.Scrub() in (recipe or ()):
         run.subject["scrubs"] = "100, spread evenly over the horizon, since no interval was given"
     if module is None:
         dataset, held = dataset.split(seed=running.seed)
         (module,), test = Untrained(1).trained(dataset, running.seed, run.jobs), held.pair
+    if crossbar:
+        module, run.subject["crossbar"] = crossbar.map(module), repr(crossbar)
     result = outlast.harden(
         module,
         dataset,
@@ -66,3 +78,6 @@ def harden(
         jobs=run.jobs,
     )
     run.present(result, result.model, result.chip)
+    if tiles_of(result.model):
+        outlast.Crossbar.export(result.model, run.folder / _CELLS_FILE)
+        tell(f"Cells: {run.folder / _CELLS_FILE}")

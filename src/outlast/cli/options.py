@@ -145,8 +145,8 @@ def _size(text: str) -> tuple[int, int]:
 
 
 _PARTS = (
-    "memory, links (or weights), biases, gains, parameters, buffers, scales, nodes or activations, with "
-    "commas between. By default memory for a bit fault, and otherwise links."
+    "memory, links (or weights), biases, gains, parameters, buffers, scales, cells, nodes or activations, "
+    "with commas between. By default memory for a bit fault, and otherwise links."
 )
 # Typer does not look through a `type` statement.
 Fault = Annotated[str, option(FAILURES, "NAME", _FAULT)]

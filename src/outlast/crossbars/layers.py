@@ -1,11 +1,13 @@
 """Layers whose weights lie on tiles. Each keeps its class's code, and so works wherever that class does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from outlast.copying import copied
 from outlast.crossbars.tiles import Tiles
 
 
@@ -41,6 +43,24 @@ def mapped_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tiles]]:
 def tiles_of(model: nn.Module) -> dict[str, Tiles]:
     """A model's tiles, by their names in it."""
     return {name: module for name, module in model.named_modules() if isinstance(module, Tiles)}
+
+
+@contextmanager
+def showing(model: nn.Module, weight_of: Callable[[Tiles], Tensor]) -> Iterator[None]:
+    """A block in which each mapped layer computes with one plain tensor, and does not read its cells."""
+    with ExitStack() as undo:
+        for layer, name, tiles in mapped_weights(model):
+            vars(layer)[name] = weight_of(tiles)
+            undo.callback(vars(layer).pop, name)
+        yield
+
+
+def unrounded(model: nn.Module) -> nn.Module:
+    """A model that answers as this one did before it was mapped."""
+    if not (shared := {id(tiles): tiles for tiles in tiles_of(model).values()}):
+        return model
+    with showing(model, Tiles.clean):
+        return copied(model, shared)
 
 
 def connect(model: nn.Module) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from outlast.errors import InputError
+from outlast.errors import InputError, listing
 from outlast.faults.records import SITES, Failures
 
 _BITS, _MOST_AXES = 63, 6
@@ -25,11 +25,16 @@ def packed(cell: Any) -> tuple[int, int] | None:
     places, bits = list(map(int, words)), _BITS // len(words)
     if max(places) >> bits:
         return None
-    return sum(place << bits * axis for axis, place in enumerate(places)), len(places)
+    return joined(places), len(places)
 
 
-def unpacked(index: int, axes: int) -> tuple[int, ...]:
-    """The coordinates that `packed` was given."""
+def joined(places: Sequence[Any]) -> Any:
+    """Coordinates as one number; or an array for each axis as one array."""
+    return sum(place << _BITS // len(places) * axis for axis, place in enumerate(places))
+
+
+def unpacked(index: Any, axes: int) -> tuple[Any, ...]:
+    """The inverse of `joined`."""
     bits = _BITS // axes
     return tuple(index >> bits * axis & (1 << bits) - 1 for axis in range(axes))
 
@@ -38,16 +43,22 @@ def flattened(failures: Failures, names: Sequence[str], shapes: Mapping[str, Seq
     """The failures with row-major indices in place of coordinates."""
     flat, rows = failures.copy(), np.flatnonzero(failures["axes"])
     flat["axes"] = 0
-    listed = failures[rows][["site", "tensor", "index", "axes"]].tolist()
-    for row, (site, tensor, index, axes) in zip(rows, listed, strict=True):
-        name, places = names[tensor], unpacked(index, axes)
+    sites, tensors, ranks = (failures[name][rows].astype(np.int64) for name in ("site", "tensor", "axes"))
+    kinds = (tensors * len(SITES) + sites) * (_MOST_AXES + 1) + ranks
+    for kind in np.unique(kinds):
+        own = rows[kinds == kind]
+        site, tensor, axes = failures[own[0]][["site", "tensor", "axes"]].tolist()
+        name, places = names[tensor], np.stack(unpacked(failures["index"][own], axes))
         if SITES[site] != "weight" or name not in shapes:
             raise InputError(
-                f"The index {places} needs a stored tensor with one number in each element, and the model "
-                f"has none named {name!r}. For a node, an activation or packed numbers, give a flat index."
+                f"The index {tuple(places[:, 0].tolist())} needs a stored tensor with one number in each "
+                f"element, and the model has none named {name!r}. It has: {listing(shapes)}. For a node, an "
+                "activation or packed numbers, give a flat index."
             )
-        try:
-            flat["index"][row] = np.ravel_multi_index(places, shapes[name])
-        except ValueError:
-            raise InputError(f"Index {places} is outside {name}, of shape {tuple(shapes[name])}.") from None
+        shape = tuple(shapes[name])
+        outside = (shape <= places.T).any(1) if len(shape) == axes else np.ones(len(own), bool)
+        if outside.any():
+            first = tuple(places[:, outside.argmax()].tolist())
+            raise InputError(f"Index {first} is outside {name}, of shape {shape}.")
+        flat["index"][own] = np.ravel_multi_index(tuple(places), shape)
     return flat

@@ -12,7 +12,10 @@ from outlast.faults import coordinates
 from outlast.faults.kinds import KINDS
 from outlast.faults.records import SITES, Failures, blank_failures
 
-_TIMES, _INDICES, _INJECTIONS = (0, np.finfo(float).max), (0, 2**53), (0, 2**31 - 1)
+_TIMES, _INDICES = (0, np.finfo(float).max), (0, 2**53)
+_INJECTIONS = _LINES = (0, 2**31 - 1)
+_SCHEDULE, _CELL_MAP = {"tensor", "index", "fault"}, {"layer", "row", "column", "stuck"}
+_FAULT_LIST = {"layer", "tensorindex", "bit"}  # As those of cad-polito-it/dnn-benchmarks have.
 
 
 def as_frame(failures: Failures, names: Sequence[str]) -> pd.DataFrame:
@@ -33,15 +36,17 @@ def as_frame(failures: Failures, names: Sequence[str]) -> pd.DataFrame:
     return frame.assign(injection=_optional(injections)) if (injections >= 0).any() else frame
 
 
-def is_fault_list(columns: Iterable[object]) -> bool:
-    """Whether a table lists flips in layers' weights, as those of cad-polito-it/dnn-benchmarks do."""
-    return {"layer", "tensorindex", "bit"} <= set(map(_tidy, columns))
+def lists_failures(columns: Iterable[object]) -> bool:
+    """Whether a table has the columns of a schedule, a list of flips or a map of cells."""
+    return any(each <= set(map(_tidy, columns)) for each in (_SCHEDULE, _FAULT_LIST, _CELL_MAP))
 
 
 def read_frame(frame: pd.DataFrame) -> tuple[Failures, list[str]]:
     """Checked failures, and the names of their tensors."""
     frame = frame.rename(columns=_tidy)
-    if is_fault_list(frame.columns):
+    if set(frame.columns) >= _CELL_MAP:
+        return _read_cell_map(frame)
+    if set(frame.columns) >= _FAULT_LIST:
         layers = frame["layer"].astype(str).str.removesuffix(".weight")
         implied: dict[str, Any] = {
             "tensor": layers + ".weight",
@@ -66,6 +71,18 @@ def read_frame(frame: pd.DataFrame) -> tuple[Failures, list[str]]:
         for name, bounds in KINDS[fault].columns.items():
             failures[name][rows] = _numbers(frame.iloc[rows], name, bounds)
     return failures, list(names)
+
+
+def _read_cell_map(frame: pd.DataFrame) -> tuple[Failures, list[str]]:
+    """A crossbar's stuck cells, as a tester lists them: off, on, or at a share of the full conductance."""
+    failures = blank_failures(len(frame))
+    failures["tensor"], layers = pd.factorize(frame["layer"].fillna("").astype(str).str.strip())
+    places = [_numbers(frame, name, _LINES).astype(np.int64) for name in ("row", "column")]
+    failures["index"], failures["axes"] = coordinates.joined(places), len(places)
+    states = frame["stuck"].astype(str).str.strip().str.lower().replace({"off": "0", "on": "1"})
+    failures["fault"], failures["value"] = "stuck", _numbers(frame.assign(stuck=states), "stuck", (0, 1))
+    names = (layer if layer.endswith("crossbar") else f"{layer}.crossbar".lstrip(".") for layer in layers)
+    return failures, [f"{name}.cells" for name in names]
 
 
 def _tidy(name: object) -> str:
@@ -109,7 +126,7 @@ def _rows_by_word(frame: pd.DataFrame, name: str) -> dict[str, NDArray[np.intp]]
 
 def _numbers(frame: pd.DataFrame, name: str, bounds: tuple[float, float]) -> NDArray[np.float64]:
     values = pd.to_numeric(_column(frame, name), errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    whole = name in ("index", "bit", "injection")
+    whole = name in ("index", "bit", "injection", "row", "column")
     usable = (bounds[0] <= values) & (values <= bounds[1]) & ((values == np.floor(values)) | (not whole))
     if not usable.all():
         row = int(np.argmin(usable))

@@ -133,7 +133,8 @@ class Schedule:
 
         Args:
             frame: A row for each failure. It needs tensor, index, fault and the columns that its faults use.
-                An index may be a tuple. The columns Layer, TensorIndex and Bit list flips in weights.
+                An index may be a tuple. The columns Layer, TensorIndex and Bit list flips in weights, and
+                layer, row, column and stuck (off, on or a share) list a crossbar's cells.
         """
         from outlast.faults.frames import read_frame
 
@@ -174,7 +175,7 @@ class Schedule:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Schedule:
-        """Read what `save` wrote, or a CSV file with the columns Layer, TensorIndex and Bit.
+        """Read what `save` wrote, or a CSV file with columns that `from_frame` takes.
 
         Args:
             path: The file. If you edit it, delete its `# checksum` line.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from outlast.checksums import checksum
 from outlast.errors import InputError
-from outlast.faults.frames import is_fault_list
+from outlast.faults.frames import lists_failures
 from outlast.faults.schedule import Shapes
 from outlast.jobs.atomic import write_atomically
 
@@ -27,8 +27,11 @@ def write_schedule(path: Path, table: pd.DataFrame, shapes: Shapes) -> None:
 def read_schedule(path: Path) -> tuple[pd.DataFrame, Shapes]:
     """The table, as text, and the shapes. A file with no checksum is old or edited, and is taken as it is."""
     version, text = _take(_SIGNATURE, path.read_text("utf-8-sig", "replace"))
-    if version is None and not is_fault_list(text.partition("\n")[0].replace('"', "").split(",")):
-        raise InputError(f"{path} is not a saved schedule. Read other tables with Schedule.from_frame.")
+    if version is None and not lists_failures(text.partition("\n")[0].replace('"', "").split(",")):
+        raise InputError(
+            f"{path} is not a saved schedule. A fault map needs the columns tensor, index and fault or, for "
+            "a crossbar, layer, row, column and stuck."
+        )
     if version not in (None, *_VERSIONS):
         raise InputError(f"{path} has format {version}; this Outlast reads 1 to {_VERSIONS[-1]}. Upgrade it.")
     stated, text = _take(_CHECKSUM, text)

@@ -8,8 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from torch import nn
 
+from outlast.crossbars.layers import tiles_of
 from outlast.errors import listing
 from outlast.faults.schedule import Schedule
+from outlast.hardening.compensation.compensate import Compensate
 from outlast.hardening.memory import stores_of
 from outlast.hardening.methods import Recipe, name_of
 from outlast.report.result import Result
@@ -130,7 +132,13 @@ class Hardening(Result):
                 f"{unseen:.0%} of missions may be missing from these runs: add runs to look for rarer ones."
             )
         if not settings["labelled"]:
-            notes.append("There were no labels: the targets are the given model's own outputs.")
+            unmapped = ", as they were before it was mapped to cells" if tiles_of(self.model) else ""
+            notes.append(f"There were no labels: the targets are the given model's own outputs{unmapped}.")
+        if any(isinstance(method, Compensate) for method in self.methods):
+            notes.append(
+                "compensate had the clean weights and an exact map of the faults. It suits this chip alone, "
+                "and takes every write to a sound part to be exact."
+            )
         if any(not method.learns for method in self.methods):
             notes.append(
                 "Check bits fail with the numbers that they guard. The logic that decodes and guards, the "

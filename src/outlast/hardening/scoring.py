@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from outlast.copying import copied
+from outlast.crossbars.layers import unrounded
 from outlast.evaluation.loop import Damaged, follow
 from outlast.evaluation.scorer import Scorer, rows_variance
 from outlast.faults.components import Group
@@ -39,6 +40,7 @@ class RunScores(NamedTuple):
 
 def scorer_for(model: nn.Module, task: Task, rows: Examples) -> Scorer:
     """The scorer for a model, which is run itself, and for its hardened copies."""
+    model = unrounded(model)
     with evaluating(), in_mode(model, training=False):
         return Scorer(task, partial(task.predict, model), rows.inputs, rows.labels)
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from outlast import batches
 from outlast.batches import Batch
 from outlast.copying import copied
-from outlast.crossbars.layers import mapped_weights, tiles_of
+from outlast.crossbars.layers import showing, tiles_of
 from outlast.faults.sites import sites_of
 from outlast.hardening.compensation.cells import InCells
 from outlast.hardening.compensation.holder import Holder
-from outlast.hardening.compensation.lockstep import Pass
+from outlast.hardening.compensation.lockstep import Pass, release_freed_memory
 from outlast.hardening.compensation.products import Product, Products, unpacking
 from outlast.hardening.compensation.solver import Moments, write_best, write_nearest
 from outlast.memory_limits import require_memory
@@ -36,7 +36,8 @@ def mend(model: nn.Module, holders: dict[str, Holder], task: Task, parts: Sequen
         task.run(subject, batches.each(torch.clone, batch))
 
     with ExitStack() as undo:
-        undo.enter_context(_showing_plain_weights(model, holders))
+        shown = {each.tiles: each.stored for each in holders.values() if isinstance(each, InCells)}
+        undo.enter_context(showing(model, lambda tiles: shown[tiles] if tiles in shown else tiles()))
         stored = {name: each.stored for name, each in holders.items() if each.is_weight}
         healthy, clean = _twin(model, stored)
         undo.enter_context(unpacking(model, stored))
@@ -62,17 +63,6 @@ def mend(model: nn.Module, holders: dict[str, Holder], task: Task, parts: Sequen
             holder.show()
     for name, weight in clean.items():
         holders[name].finish(weight)
-
-
-@contextmanager
-def _showing_plain_weights(model: nn.Module, holders: dict[str, Holder]) -> Iterator[None]:
-    """Have each mapped layer compute with one tensor, which can be watched and costs nothing to read."""
-    shown = {each.tiles: each.stored for each in holders.values() if isinstance(each, InCells)}
-    with ExitStack() as undo:
-        for layer, name, tiles in mapped_weights(model):
-            vars(layer)[name] = shown[tiles] if tiles in shown else tiles()
-            undo.callback(vars(layer).pop, name)
-        yield
 
 
 def _twin(model: nn.Module, stored: dict[str, Tensor]) -> tuple[nn.Module, dict[str, Tensor]]:
@@ -118,6 +108,7 @@ def _moments(product: Product, weights: Tensor, pairs: Sequence[Pair], recurs: b
     for seed, pair in enumerate(pairs):
         for healthy, mended in _meetings(pair, product.key, recurs):
             moments.add(healthy.samples(most, seed), mended.samples(most, seed))
+    release_freed_memory()
     return moments
 
 

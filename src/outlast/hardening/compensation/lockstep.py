@@ -3,6 +3,8 @@
 Each runs in a thread, which only keeps its place: one thread runs at a time.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from queue import SimpleQueue
 from threading import Thread
@@ -60,3 +62,9 @@ class Pass:
             self._reports.put(error)
         else:
             self._reports.put(None)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread, which comes to gigabytes over many passes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -42,7 +42,11 @@ class Moments:
     def add(self, healthy: Tensor, mended: Tensor) -> None:
         """Take in `[groups, samples, inputs]` as each model has them."""
         self.count += mended.shape[1]
-        self.lacking.baddbmm_(mended.mT, (healthy - mended) @ self.clean)
+        (samples, inputs), outputs, lost = mended.shape[1:], self.clean.shape[2], healthy - mended
+        if inputs * (samples + outputs) < 2 * samples * outputs:  # The cheaper order.
+            self.lacking.baddbmm_(mended.mT @ lost, self.clean)
+        else:
+            self.lacking.baddbmm_(mended.mT, lost @ self.clean)
         for start in range(0, mended.shape[2], 2 * _BLOCK):  # The lower triangle is enough.
             end = start + 2 * _BLOCK
             self.second[:, start:end, :end].baddbmm_(mended[..., start:end].mT, mended[..., :end])
