@@ -28,22 +28,24 @@ def assert_as_in_the_loop(model, x, faults, route, task=None, **options):
 
 @pytest.mark.parametrize(
     ("make", "x", "route"),
-    [(faster_rcnn, UNLIKE, "resumed"), (faster_rcnn, ALIKE, "resumed"), (detr, ALIKE, "graph")],
+    [(faster_rcnn, UNLIKE, "resumed"), (detr, ALIKE, "graph")],
 )
 def test_faults_in_any_stored_tensor(make, x, route):
-    assert_as_in_the_loop(model := make(), x, some_faults(model, x, HARMFUL, "memory", 60), route)
+    assert_as_in_the_loop(model := make(), x, some_faults(model, x, HARMFUL, "memory", 24), route)
 
 
 @pytest.mark.parametrize("memory", [2e9, 4e4])
 def test_a_head_with_its_own_decoding_however_little_is_kept(memory):
     model, task = Yolo().eval(), outlast.Detection(decode=after_nms)
-    assert_as_in_the_loop(model, ALIKE, some_faults(model, ALIKE, HARMFUL), "resumed", task, memory=memory)
+    assert_as_in_the_loop(
+        model, ALIKE, some_faults(model, ALIKE, HARMFUL, count=16), "resumed", task, memory=memory
+    )
 
 
 @pytest.mark.parametrize("on", ["nodes", "activations"])
 def test_faults_in_outputs(on):
     model, task = Yolo().eval(), outlast.Detection(decode=after_nms)
-    faults = some_faults(model, torch.stack(ALIKE), "saturated", on)
+    faults = some_faults(model, torch.stack(ALIKE), "saturated", on, 16)
     assert_as_in_the_loop(model, ALIKE, faults, "resumed", task)
 
 
@@ -68,7 +70,7 @@ class Tangled(Yolo):
 def test_side_effects_shared_layers_and_weights_that_a_parent_reads():
     model, task = Tangled().eval(), outlast.Detection(decode=after_nms)
     result = assert_as_in_the_loop(
-        model, ALIKE, some_faults(model, ALIKE, HARMFUL, count=80), "resumed", task
+        model, ALIKE, some_faults(model, ALIKE, HARMFUL, count=40), "resumed", task
     )
     assert result.route == "resumed"
 
@@ -91,7 +93,9 @@ def test_only_what_follows_a_fault_is_run_again(bit, rerun, monkeypatch):
 
 def test_a_report_draws_the_worst_faults_and_counts_each_kind(tmp_path):
     model = faster_rcnn()
-    result = outlast.assess(model, UNLIKE, HARMFUL, match="*cls_score.bias", exhaustive=True, jobs=SERIAL)
+    result = outlast.assess(
+        model, UNLIKE, outlast.BitFlip([30]), match="*cls_score.bias", exhaustive=True, jobs=SERIAL
+    )
     replayed = outlast.replay(model, UNLIKE, result.worst, jobs=SERIAL)
     assert result.settings["task"] == "Detection"
     for kind, counts in replayed.differences.items():

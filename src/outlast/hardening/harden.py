@@ -90,6 +90,11 @@ def harden(
 
     chooses = methods is None
     recipes = candidates(model, context) if methods is None else [as_methods(methods)]
+    if not (recipes or settled.learns):
+        raise InputError(
+            f"No method suits these failures. Codes and guards are for wrong bits, and {settled} has no "
+            "`divergence` to train on."
+        )
     if not recipes:
         raise InputError(
             "No method suits these failures. Codes and guards are for wrong bits, and training needs "

@@ -67,6 +67,10 @@ class _Training(Method):
         keeps_peaks: bool = False,
         clip: float | None = None,
     ) -> None:
+        if context.task.imitates and not context.task.learns:
+            raise InputError(
+                f"{context.task} has no `divergence` to train on, so {self.name} cannot harden it."
+            )
         chosen = set(context.parameters(model).values())
         if not chosen:
             raise InputError(

@@ -134,6 +134,11 @@ class Design:
         """The outputs of its `model`, and the rows that raised an alarm."""
         if not self.has_detector:
             return predict(inputs), torch.zeros(batches.count(inputs), dtype=torch.bool)
+        if batches.has_sizes(inputs) and batches.count(inputs) > 1:  # Each image is a pass of its own.
+            outputs, rows = zip(
+                *(self.heard(model, predict, k) for k in batches.rows_of(inputs)), strict=True
+            )
+            return batches.concatenate(outputs), torch.cat(rows)
         with alarms(model) as raised:
             return predict(inputs), raised.ever.cpu()
 

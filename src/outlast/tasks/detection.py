@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from outlast import batches
 from outlast.batches import Batch
 from outlast.cluster.boxes import SAME_OBJECT, iou, matched
-from outlast.errors import InputError, require_between, require_count, require_positive
+from outlast.errors import InputError, require_between, require_choice, require_count, require_positive
 from outlast.heads import finite_rows
 from outlast.modules import OneByOne
 from outlast.tasks.decoding import (
@@ -47,15 +47,15 @@ class Detection(Task):
         iou: The least intersection over union of two boxes around one object.
         most: How many boxes of an image are read, by falling score.
         names: Those of the classes, for the report. By default the model's `names`, or its configuration's.
-        metric: Your own score: `f(found, targets) -> float`, where higher is better, or a torchmetrics
-            `Metric`. Both arguments are lists of such dicts.
+        metric: "f1" in place of mAP, which lets `lifetime` and `mission` stop at the first few images. Or
+            your own: `f(found, targets) -> float` on lists of such dicts, or a torchmetrics `Metric`.
 
     >>> import outlast, torch
-    >>> x = torch.tensor([[[0.0, 0.0, 4.0, 4.0]], [[2.0, 2.0, 9.0, 9.0]]])
-    >>> task = outlast.Detection(decode=lambda output: {"boxes": output})
-    >>> layer = torch.nn.PReLU(init=1.0)
-    >>> outlast.replay(layer, -x.flip(-1), outlast.Schedule.from_map({"weight": [True]}), task=task).changed
-    array([[ True,  True]])
+    >>> boxes = torch.tensor([[[0.0, 0.0, 4.0, 4.0], [5.0, 5.0, 9.0, 9.0]]])
+    >>> labels = [{"boxes": [[0, 0, 4, 5]], "labels": [0]}]
+    >>> task = outlast.Detection(decode=lambda output: {"boxes": output}, metric="f1")
+    >>> round(outlast.evaluate(torch.nn.Identity(), (boxes, labels), task).value, 2)
+    0.67
     """
 
     decode: Callable[[Any], Any] | None = None
@@ -63,6 +63,7 @@ class Detection(Task):
     iou: float = SAME_OBJECT
     most: int = 300
     names: Sequence[str] = field(default=(), repr=False)
+    _keeps_f1: bool = field(init=False, repr=False, default=False)
     # What an image with no objects weighs in the score, and one with some.
     _weights: tuple[float, float] = field(init=False, repr=False, compare=False, default=(1.0, 1.0))
 
@@ -73,6 +74,9 @@ class Detection(Task):
     }
 
     def __post_init__(self) -> None:
+        if isinstance(self.metric, str):
+            require_choice("metric", self.metric, ["f1"])
+            vars(self).update(metric=None, _keeps_f1=True)
         super().__post_init__()
         for name in ("threshold", "iou"):
             require_between(name, getattr(self, name), 0, 1)
@@ -83,7 +87,9 @@ class Detection(Task):
 
     def completed(self, model: nn.Module, labelled: bool) -> Self:
         """The task, with the model's names for its classes, and under mAP if labels allow it."""
-        metric = mean_average_precision if labelled and self.metric is None else self.metric
+        metric = (
+            mean_average_precision if labelled and self.metric is None and not self._keeps_f1 else self.metric
+        )
         return self.replaced(names=self.names or class_names(model), metric=metric)
 
     def spare_doubtful_boxes(self, model: Any) -> None:
@@ -144,9 +150,9 @@ class Detection(Task):
         }
 
     def _labelled(self, lines: Tensor, is_wrong: Tensor) -> Iterator[tuple[list[float], str, str]]:
-        for (*corners, score, label), wrong in zip(
-            lines.tolist()[::-1], is_wrong.tolist()[::-1], strict=True
-        ):
+        """The wrong ones last, so that they lie on top."""
+        marked = zip(lines.flip(0).tolist(), is_wrong.flip(0).tolist(), strict=True)
+        for (*corners, score, label), wrong in sorted(marked, key=lambda each: each[1]):
             if label >= 0:
                 name = self.names[int(label)] if label < len(self.names) else f"{label:g}"
                 yield corners, f"{name} {score:.2f}", _RED if wrong else _BLUE
