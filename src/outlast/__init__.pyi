@@ -55,7 +55,9 @@ from .hardening.scrubbing import scrub as scrub
 from .hardening.to_onnx import export_onnx as export_onnx
 from .healing.anchored import Anchored as Anchored
 from .healing.consensus import Consensus as Consensus
+from .healing.frugal import Frugal as Frugal
 from .healing.healer import Healer as Healer
+from .healing.readback import Recompensate as Recompensate
 from .healing.repair import Repair as Repair
 from .healing.rewriting import Reload as Reload
 from .healing.rewriting import Vote as Vote

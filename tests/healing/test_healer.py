@@ -240,8 +240,8 @@ def test_a_file_that_does_not_fit_is_refused_and_the_model_is_untouched(members,
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="cut short"):
         Healer.load(path, members[1])
-    save_file({}, path, {"format": "outlast healer", "version": "3"})
-    with pytest.raises(InputError, match="format version 3"):
+    save_file({}, path, {"format": "outlast healer", "version": "4"})
+    with pytest.raises(InputError, match="format version 4"):
         Healer.load(path, members[1])
     assert same_weights(members[1], before)
 

@@ -1,6 +1,10 @@
 """Faults in one weight tensor, written into it in place, so that a forward pass pays nothing for them."""
 
-from torch import Tensor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from torch import Tensor, nn
 
 from outlast.errors import InputError
 from outlast.faults.analog import AnalogWeights
@@ -11,6 +15,17 @@ from outlast.faults.rounds import is_analog, rounds_of
 from outlast.faults.sites import Site
 
 _PROBED_WORDS = 16
+_UNMASKED: list[Callable[[], set[int]]] = []  # Not by thread: a device runs the backward pass in its own.
+
+
+@contextmanager
+def unmasked(model: nn.Module) -> Iterator[None]:
+    """A block in which gradients are those of the weights as they read, and so tell of no failure."""
+    _UNMASKED.append(tensors := cache(lambda: set(map(id, model.parameters()))))
+    try:
+        yield
+    finally:
+        _UNMASKED.remove(tensors)
 
 
 class WeightFaults:
@@ -71,6 +86,8 @@ class WeightFaults:
         """The gradient of the clean weight, given that of the damaged one."""
         self._settled = None  # A hand-written step through `.data` may follow, and leave no other trace.
         if not (self._changes_gradient and self.struck) or gradient.is_sparse:
+            return gradient
+        if any(id(self.tensor) in tensors() for tensors in tuple(_UNMASKED)):
             return gradient
         scaled = gradient.flatten()
         for each in self._rounds:

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from outlast import batches
 from outlast.batches import Batch
+from outlast.crossbars.layers import tiles_of
 from outlast.errors import InputError, require_count
 from outlast.faults.words import peak, within
 from outlast.heads import finite_rows, heads_of, map_heads
 from outlast.healing.anchors import Anchors
+from outlast.healing.counters import Counters
 from outlast.healing.polyak import WILD, Polyak
 from outlast.healing.repair import Repair, differentiating, learning_weights
 from outlast.tasks.task import DISAGREEMENT, Task
@@ -36,7 +38,7 @@ class Anchored(Repair):
 
     anchors: int = 2048
 
-    keeps_runs_apart = True
+    keeps_runs_apart = counts_writes = True
     _rerun = 0  # Rows of this batch that were passed again after mending.
 
     def __post_init__(self) -> None:
@@ -44,24 +46,23 @@ class Anchored(Repair):
 
     def start(self, inputs: Batch, seed: int) -> None:
         runs, weights = self.cluster.runs, learning_weights(self.cluster)
+        self.state["optimiser"] = self._optimiser_kind().fresh_state(self.cluster, weights, runs)
         self._limits: dict[str, float] = {}
         self._require_one_function(batches.take(inputs, slice(16)))
-        self.state = {
+        self.state |= {
             "anchors": vars(self._chosen_anchors(inputs, torch.Generator().manual_seed(seed))),
             "limits": self._usual_limits(batches.take(inputs, batches.spread(batches.count(inputs), 256))),
-            "optimiser": Polyak.fresh_state(self.cluster, weights, runs),
             "clock": {"rounds": 0, "inputs": 0, "rest": (0,) * runs, "due": (0,) * runs},
         }
         self.resume()
 
     def resume(self) -> None:
-        self.kept, self._clock = Anchors(**self.state["anchors"]), self.state["clock"]
-        self.witnesses = max(len(self.kept) // _SET_ASIDE, 2)
-        self.learnt, self._limits = self.kept.after(self.witnesses), self.state["limits"]
-        self.fitted = self._fitted_to(self.kept)
-        self.spread = self.fitted.spread(self.kept.answers)
+        self.kept, self.witnesses = self._kept()
+        self.learnt, self.fitted = self.kept.after(self.witnesses), self._fitted_to(self.kept)
+        self._clock, self._limits = self.state["clock"], self.state["limits"]
+        self.spread = self.fitted.spread(self.kept.outputs())
         self._weights = learning_weights(self.cluster)
-        self._optimiser = Polyak(self._weights, self.state["optimiser"])
+        self._optimiser = self._optimiser_kind()(self._weights, self.state["optimiser"])
 
     def outputs(self, inputs: Batch) -> Any:
         """What the task reads of the cluster's answer to any number of inputs."""
@@ -105,6 +106,15 @@ class Anchored(Repair):
                 with differentiating(self.cluster):
                     self._heal(inputs, labels)
 
+    def _optimiser_kind(self) -> type[Polyak]:
+        """A crossbar's cells take whole levels only."""
+        return Counters if tiles_of(self.cluster) else Polyak
+
+    def _kept(self) -> tuple[Anchors, int]:
+        """The anchors, and how many of them are set aside."""
+        anchors = Anchors(**self.state["anchors"])
+        return anchors, max(len(anchors) // _SET_ASIDE, 2)
+
     def _ends_round(self, rows: int) -> bool:
         return bool(self._limits) and self._clock["inputs"] + rows >= ROUND
 
@@ -145,7 +155,8 @@ class Anchored(Repair):
             rows = batches.count(live) // runs
             losses = losses + _TEACHER_WEIGHT * self._taught(live, labels).view(runs, -1).mean(1)
         gradients = torch.autograd.grad(losses.sum(), self._weights, materialize_grads=True)
-        self._optimiser.learn(gradients, [min(error, _AMBITION * self.spread) for error in errors], active)
+        aims = [min(error, _AMBITION * self.spread) for error in errors]
+        self.work.written += self._optimiser.learn(gradients, aims, active) / runs
         self._optimiser.mend()  # A step can turn a weight with a stuck exponent bit into an infinity.
         self.work.forward += rows * sum(active) / runs
         self.work.backward += (size + rows) * sum(active) / runs
@@ -208,7 +219,7 @@ def heaviest(task: Task, anchors: Anchors) -> float:
 
 
 def _targets(task: Task, anchors: Anchors) -> Any:
-    return task.targets(anchors.codes, anchors.answers, None)  # Inputs count only for their padding.
+    return task.targets(anchors.codes, anchors.outputs(), None)  # Inputs count only for their padding.
 
 
 def _tamed(outputs: Any, limit: float | None) -> Any:

@@ -14,9 +14,9 @@ from outlast.heads import finite_rows
 
 FEWEST = 8
 MOST_BYTES = 256 * 2**20
-_LEVELS = 255
+LEVELS = 255
 # Inputs are kept exactly if rounding them to bytes would move the outputs by more of their spread.
-_HARMLESS_ROUNDING, _SAMPLE = 0.05, slice(32)
+_HARMLESS_ROUNDING, SAMPLE = 0.05, slice(32)
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,11 @@ class Anchors:
                 f"inputs, {most} were asked for, and {MOST_BYTES // row_bytes} fit in 256 MiB."
             )
         chosen = batches.take(inputs, order[:size])
-        low = batches.each(lambda x: x.amin(0) if x.is_floating_point() else x.new_empty(0), chosen)
-        step = batches.each(lambda x, low: (x.amax(0) - low) / _LEVELS if low.numel() else low, chosen, low)
-        codes = batches.each(_encode, chosen, low, step)
+        codes, low, step = as_bytes(chosen)
         # The outputs are taken from the rounded inputs, so rounding adds no error to what is learnt.
-        anchors = cls(codes, low, step, predict(batches.each(_decode, codes, low, step)))
-        rounded, exact = batches.take(anchors.answers, _SAMPLE), predict(batches.take(chosen, _SAMPLE))
-        if not all(map(_is_near, batches.tensors(rounded), batches.tensors(exact), strict=True)):
+        anchors = cls(codes, low, step, predict(from_bytes(codes, low, step)))
+        rounded, exact = batches.take(anchors.answers, SAMPLE), predict(batches.take(chosen, SAMPLE))
+        if not are_near(rounded, exact, _HARMLESS_ROUNDING):
             nothing = batches.each(lambda x: x.new_empty(0), chosen)
             anchors = cls(chosen, nothing, nothing, predict(chosen))
         if not finite_rows(anchors.answers).all():
@@ -61,8 +59,11 @@ class Anchors:
         return batches.count(self.answers)
 
     def __getitem__(self, rows: Tensor | slice) -> tuple[Batch, Any]:
-        inputs = batches.each(_decode, batches.take(self.codes, rows), self.low, self.step)
-        return inputs, batches.take(self.answers, rows)
+        return from_bytes(batches.take(self.codes, rows), self.low, self.step), self.outputs(rows)
+
+    def outputs(self, rows: Tensor | slice = slice(None)) -> Any:
+        """The healthy outputs."""
+        return batches.take(self.answers, rows)
 
     def going_round(self, start: int, count: int) -> tuple[Batch, Any]:
         """`count` anchors from `start` on, where the first follows the last."""
@@ -71,17 +72,32 @@ class Anchors:
         return self[slice(start, stop) if stop <= len(self) else torch.arange(start, stop) % len(self)]
 
 
-def _is_near(rounded: Tensor, exact: Tensor) -> bool:
+def as_bytes(rows: Batch) -> tuple[Batch, Batch, Batch]:
+    """Codes, and the `low` and `step` of each column. Whole numbers stay as they are."""
+    low = batches.each(lambda x: x.amin(0) if x.is_floating_point() else x.new_empty(0), rows)
+    step = batches.each(lambda x, low: (x.amax(0) - low) / LEVELS if low.numel() else low, rows, low)
+    return batches.each(_encode, rows, low, step), low, step
+
+
+def from_bytes(codes: Batch, low: Batch, step: Batch) -> Any:
+    """The rows that codes stand for."""
+    return batches.each(_decode, codes, low, step)
+
+
+def are_near(rounded: Any, exact: Any, share: float) -> bool:
+    """Whether rows have typically moved by no more than this share of the distance between two of them."""
+
     def typical_size(rows: Tensor) -> Tensor:
         return rows.reshape(len(rows), -1).abs().mean(1).median()
 
-    return bool(typical_size(rounded - exact) <= _HARMLESS_ROUNDING * typical_size(exact - exact.roll(1, 0)))
+    pairs = zip(batches.tensors(rounded), batches.tensors(exact), strict=True)
+    return all(typical_size(ours - own) <= share * typical_size(own - own.roll(1, 0)) for ours, own in pairs)
 
 
 def _encode(values: Tensor, low: Tensor, step: Tensor) -> Tensor:
     if not step.numel():
         return values
-    return ((values - low) / step).nan_to_num(0).round().clamp(0, _LEVELS).to(torch.uint8)
+    return ((values - low) / step).nan_to_num(0).round().clamp(0, LEVELS).to(torch.uint8)
 
 
 def _decode(codes: Tensor, low: Tensor, step: Tensor) -> Tensor:

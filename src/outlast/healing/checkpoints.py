@@ -1,7 +1,6 @@
 """A healer's state on disk: one safetensors file, with the structure around the tensors in its header."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from outlast.checksums import read_checked, require_format, write_checked
 from outlast.errors import InputError
 
-_FORMAT, _VERSION = "outlast healer", 2
+_FORMAT, _VERSION = "outlast healer", 3
 
 
 def write(path: Path, state: dict[str, Any]) -> None:
@@ -41,10 +40,8 @@ def read(path: Path, device: torch.device) -> dict[str, Any]:
     return dict(json.loads(header["state"], object_hook=revive))
 
 
-def tensors_in(state: object) -> Iterator[Tensor]:
-    """Every tensor in a nested state."""
-    if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, dict | list | tuple):
-        for part in state.values() if isinstance(state, dict) else state:
-            yield from tensors_in(part)
+def bytes_in(state: object) -> int:
+    """The memory of every tensor in a nested state."""
+    if isinstance(state, dict | list | tuple):
+        return sum(map(bytes_in, state.values() if isinstance(state, dict) else state))
+    return state.nbytes if isinstance(state, Tensor) else 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outlast import batches
 from outlast.batches import Batch
+from outlast.crossbars.layers import tiles_of
 from outlast.errors import InputError
 from outlast.heads import map_heads
 from outlast.healing.repair import Repair, differentiating, learning_weights
@@ -24,7 +25,7 @@ class Consensus(Repair):
 
     rule: Rule | None = None
 
-    keeps_runs_apart = True
+    keeps_runs_apart = counts_writes = True
 
     def __post_init__(self) -> None:
         rule = self.rule or Adam()
@@ -35,6 +36,8 @@ class Consensus(Repair):
             )
 
     def start(self, inputs: Batch, seed: int) -> None:
+        if tiles_of(self.cluster):
+            raise InputError("The paper's feedback takes finer steps than a crossbar's levels. Use heal.")
         self.state["optimiser"] = [{} for _ in learning_weights(self.cluster)]
         self.resume()
 
@@ -42,6 +45,10 @@ class Consensus(Repair):
         self._weights = learning_weights(self.cluster)
         self._optimiser = (self.rule or Adam()).optimiser(self._weights)
         self._optimiser.state.update(zip(self._weights, self.state["optimiser"], strict=True))
+
+    def __call__(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
+        """As printed, and as in the kernel, a weakened link passes back only its share of the gradient."""
+        return self.serve(inputs, labels, is_heard=is_heard)
 
     def serve(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
         """One pass both answers and learns."""
@@ -74,5 +81,6 @@ class Consensus(Repair):
         for weight, gradient in zip(self._weights, gradients, strict=True):
             weight.grad = gradient.to_dense().nan_to_num(0, 0, 0)
         self._optimiser.step()
+        self.work.written += sum(map(Tensor.numel, self._weights)) / self.cluster.runs
         for weight, own in zip(self._weights, held, strict=True):
             weight.grad = own

@@ -17,7 +17,7 @@ from outlast.cluster.cluster import Cluster
 from outlast.errors import InputError, listing, require_between, require_choice
 from outlast.examples import as_inputs, as_labels
 from outlast.faults.damage import settle
-from outlast.healing import checkpoints, format_1
+from outlast.healing import checkpoints, migrations
 from outlast.healing.anchored import Anchored
 from outlast.healing.consensus import Consensus
 from outlast.healing.coverage import Recent
@@ -51,7 +51,8 @@ class Healer:
         task: What the outputs mean. A repair that learns needs it, unless the model declares it or there
             are `labels`.
         labels: Those of the inputs. Only `health` uses them, for a metric that needs true targets.
-        repair: How to mend the model: by default `Anchored()`. `Reload` and `Vote` rewrite its memory.
+        repair: How to mend the model: by default `Anchored()`. `Frugal` heals with little memory and few
+            writes. `Reload` and `Vote` rewrite its memory.
         feedback: "anchors" or "paper", which are short for `Anchored(anchors)` and `Consensus(rule)`.
         anchors: How many inputs to keep, with the model's outputs for them.
         rule: The steps of the paper's feedback.
@@ -97,7 +98,7 @@ class Healer:
         if not (rows := batches.count(inputs)):
             return self.answer(inputs)
         with self._serving():
-            answer = self.repair.serve(inputs, None if labels is None else self._as_labels(labels, rows))
+            answer = self.repair(inputs, None if labels is None else self._as_labels(labels, rows))
             self._recent.note(inputs)
         return _with_rows(answer, rows)
 
@@ -116,8 +117,10 @@ class Healer:
             drop: The loss of score that matters. It warns once half of it may be gone, or if it cannot tell.
         """
         require_between("drop", drop, 0)
-        if not isinstance(self.repair, Anchored):
-            raise InputError(f"Health is measured on anchors, and {self.repair!r} keeps none.")
+        if not (isinstance(self.repair, Anchored) and self.repair.witnesses):
+            raise InputError(
+                f"Health is measured on anchors that are set aside, and {self.repair!r} has none."
+            )
         with self._serving(), torch.no_grad():
             return health_of(self.repair, self._labels, self._recent, drop)
 
@@ -184,8 +187,7 @@ class Healer:
         cluster = model if isinstance(model, Cluster) else Cluster([model])
         saved = checkpoints.read(Path(path), _device(cluster))
         require_same_build(cluster, saved, path)
-        if "habits" in saved:
-            saved = format_1.migrated(saved, [cluster.get_parameter(name) for name in saved["learning"]])
+        saved = migrations.migrated(saved)
         healer._adopt(cluster, repair or built_in(saved, rule))
         if (found := name_of(healer.repair)) != saved["repair"]:
             raise InputError(f"{path} was saved with the repair {saved['repair']}, not {found}.")

@@ -13,18 +13,20 @@ from outlast import batches
 from outlast.batches import Batch
 from outlast.cluster.cluster import Cluster
 from outlast.errors import InputError
-from outlast.healing.checkpoints import tensors_in
+from outlast.faults.weights import unmasked
+from outlast.healing.checkpoints import bytes_in
 from outlast.modules import forward, learning
 from outlast.tasks.task import Task
 
 
 @dataclass
 class Work:
-    """Rows that the cluster has `served`, and that it has passed `forward` and `backward` in all."""
+    """Rows that the cluster has `served`, rows passed `forward` and `backward`, and numbers `written`."""
 
     served: float = 0
     forward: float = 0
     backward: float = 0
+    written: float = 0
 
     @property
     def passes(self) -> float:
@@ -37,7 +39,7 @@ class Repair(ABC):
 
     A repair of your own needs `step`, and `start` if it keeps anything. It has the `cluster` and its `task`.
     Put what it keeps, as tensors and plain values, in the dict `state`: that is saved with a healer, and is
-    counted as storage. Add its passes over the cluster to `work`.
+    counted as safe memory. Add its passes over the cluster to `work`.
 
     >>> import outlast, torch
     >>> class Restore(outlast.Repair):
@@ -58,6 +60,7 @@ class Repair(ABC):
 
     keeps_runs_apart: ClassVar[bool] = False  # Whether it can serve a cluster of several `runs`.
     needs_task: ClassVar[bool] = True  # If not, it may have no `task`.
+    counts_writes: ClassVar[bool] = False  # In `work`. If not, a lifetime counts the numbers that change.
 
     def start(self, inputs: Batch, seed: int) -> None:  # noqa: B027
         """Take note of the cluster while it is healthy. `inputs` are like those that it will serve."""
@@ -87,6 +90,11 @@ class Repair(ABC):
         self.step(inputs, labels)
         return answer
 
+    def __call__(self, inputs: Batch, labels: Any, *, is_heard: bool = True) -> Any:
+        """`serve`, with gradients that do not give away which weights have failed."""
+        with unmasked(self.cluster):
+            return self.serve(inputs, labels, is_heard=is_heard)
+
     def attach(self, cluster: Cluster, task: Task | None) -> None:
         """Become this cluster's, with nothing kept yet."""
         self.cluster, self.state, self.work = cluster, {}, Work()
@@ -95,7 +103,7 @@ class Repair(ABC):
     @property
     def storage_bytes(self) -> int:
         """The memory that its state holds."""
-        return sum(tensor.nbytes for tensor in tensors_in(self.state))
+        return bytes_in(self.state)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

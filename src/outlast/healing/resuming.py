@@ -13,18 +13,22 @@ from outlast.faults.words import as_words
 from outlast.hardening.description import describe
 from outlast.healing.anchored import Anchored
 from outlast.healing.consensus import Consensus
+from outlast.healing.frugal import Frugal
+from outlast.healing.readback import Recompensate
 from outlast.healing.repair import Repair
-from outlast.healing.rewriting import Reload, Vote
+from outlast.healing.rewriting import Reload, Rewriting, Vote
 from outlast.tasks.choice import TASKS, Request, TaskLike
 from outlast.tasks.task import Task
 from outlast.training.rules import Rule
 
+_BUILT_IN: tuple[type[Repair], ...] = Anchored, Frugal, Reload, Vote, Recompensate
+
 
 def built_in(saved: dict[str, Any], rule: Rule | None) -> Repair:
     """The repair to carry on with, when none is given."""
-    if rule is None and saved["repair"] in ("Reload", "Vote") and "every" in saved["state"]:
-        return Reload() if saved["repair"] == "Reload" else Vote()
-    return Anchored() if saved["repair"] == "Anchored" and not rule else Consensus(rule)
+    kind = next((each for each in _BUILT_IN if each.__name__ == saved["repair"]), None)
+    is_ours = kind and (not issubclass(kind, Rewriting) or "every" in saved["state"])
+    return kind() if kind and is_ours and rule is None else Consensus(rule)
 
 
 def saved_task(saved: dict[str, Any], task: TaskLike, path: object) -> Task:

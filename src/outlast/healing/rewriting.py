@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outlast.alarming import alarms
 from outlast.batches import Batch
@@ -24,7 +24,7 @@ type Words = dict[str, Tensor]
 class Rewriting(Repair):
     """A repair that `mend`s all memory after `every` so many inputs. Flips go, and stuck bits stay."""
 
-    needs_task = False
+    needs_task, counts_writes = False, True
 
     def __init__(self, every: float | None = None) -> None:
         if every is not None and not every > 0:
@@ -39,6 +39,11 @@ class Rewriting(Repair):
     def listens(self) -> bool:
         """Whether an alarm can set it off too."""
         return False
+
+    @property
+    def routine_writes(self) -> int:
+        """The numbers that it writes in a round, even if nothing has failed."""
+        return 0
 
     def start(self, inputs: Batch, seed: int) -> None:
         if self.every is None and not self.listens:
@@ -59,10 +64,7 @@ class Rewriting(Repair):
         return f"{type(self).__name__}({self.every or ''})"
 
     def _words(self) -> list[Words]:
-        """All that each member stores, as integers."""
-        members = [stored(sites_of(member)) for member in self.cluster.members]
-        require_reach([site.name for own in members for site in own if site.format is None], "memory")
-        return [{site.name: as_words(site.tensor.detach()) for site in own} for own in members]
+        return list(map(words_of, self.cluster.members))
 
 
 class Reload(Rewriting):
@@ -82,6 +84,10 @@ class Reload(Rewriting):
     @property
     def listens(self) -> bool:
         return self.cluster.tolerance is not None or bool(detectors_of(self.cluster))
+
+    @property
+    def routine_writes(self) -> int:
+        return sum(site.size for site in stored(sites_of(self.cluster.members)))
 
     @property
     def alarms(self) -> int:
@@ -105,15 +111,13 @@ class Reload(Rewriting):
 
     def start(self, inputs: Batch, seed: int) -> None:
         super().start(inputs, seed)
-        members = self._words()
-        if _are_copies(members):  # They share one clean copy.
-            members = members[:1]
-        self.state["clean"] = [{name: words.clone() for name, words in own.items()} for own in members]
+        self.state["clean"] = distinct(self._words())
 
     def mend(self) -> None:
         clean = self.state["clean"]
         for place, member in enumerate(self.cluster.members):
             rewrite(member, clean[place % len(clean)])
+        self.work.written += self.routine_writes
 
 
 class Vote(Rewriting):
@@ -141,8 +145,22 @@ class Vote(Rewriting):
                 for own, words in zip(voted, copies, strict=True):
                     if not torch.equal(new := most | words & half, words):
                         own[name] = new
+                        self.work.written += int((new != words).sum())
         for member, own in zip(self.cluster.members, voted, strict=True):
             rewrite(member, own)
+
+
+def words_of(model: nn.Module) -> Words:
+    """All that a model stores, as integers in the same memory."""
+    sites = stored(sites_of(model))
+    require_reach([site.name for site in sites if site.format is None], "memory")
+    return {site.name: as_words(site.tensor.detach()) for site in sites}
+
+
+def distinct(members: list[Words]) -> list[Words]:
+    """A copy of each member's words. Copies of one network share one."""
+    kept = members[:1] if _are_copies(members) else members
+    return [{name: words.clone() for name, words in own.items()} for own in kept]
 
 
 def _majority(copies: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Healers that were saved in format 1."""
+"""Healers that were saved in earlier formats."""
 
 from typing import Any
 
@@ -9,8 +9,24 @@ from outlast.faults.words import peak
 from outlast.healing.polyak import WILD
 
 
-def migrated(old: dict[str, Any], weights: list[Tensor]) -> dict[str, Any]:
-    """Today's state, for a healer that trains these `weights`."""
+def migrated(saved: dict[str, Any]) -> dict[str, Any]:
+    """Today's state, from that of any format."""
+    if "habits" in saved:
+        saved = _from_format_1(saved)
+    if saved["repair"] == "Anchored":
+        for weight, own in zip(_learning(saved), saved["state"]["optimiser"]["tensors"], strict=True):
+            if weight.ndim > 1 and "reach" not in own:
+                # Up to format 2 a weight could leave the healthy range, and the others now count on it.
+                tame = weight.where(weight.abs() <= own["limit"], 0)
+                own["reach"] = weight.new_full((1,), max(own["limit"] / WILD, peak(tame)))
+    return saved
+
+
+def _learning(saved: dict[str, Any]) -> list[Tensor]:
+    return [saved["weights"][name] for name in saved["learning"]]
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     habits, feedback = old["habits"], old["feedback"]
     kept = {key: old[key] for key in ("weights", "protections", "judge", "learning") if key in old}
     common = kept | {"task": _task(habits), "axes": habits["axes"], "work": feedback["work"], "labels": None}
@@ -24,7 +40,7 @@ def migrated(old: dict[str, Any], weights: list[Tensor]) -> dict[str, Any]:
     state = {
         "anchors": old["anchors"] | {"answers": answers[:, 0] if habits["flat"] else answers},
         "limits": {"": WILD * peak(answers)},
-        "optimiser": _optimiser(feedback["optimiser"], weights),
+        "optimiser": _optimiser(feedback["optimiser"], _learning(old)),
         "clock": {"rounds": rounds, "inputs": inputs, "rest": tuple(rest), "due": tuple(due)},
     }
     return common | {"repair": "Anchored", "state": state}
