@@ -1,4 +1,4 @@
-"""How long each strategy lasts: python benchmarks/life.py {dense,cnn,spheres} [options]."""
+"""How long each strategy lasts: python benchmarks/life.py {dense,crossbar,cnn,spheres} [options]."""
 
 import argparse
 import time
@@ -9,13 +9,13 @@ import workloads
 from torch import nn
 
 import outlast
-from outlast import Backprop, Exactly, Poisson, Strategy, Wear
+from outlast import Backprop, Exactly, Frugal, Poisson, Strategy, Wear
 from outlast.files.embedded import spheres
 
 # Links fail at an even rate that reaches these shares after 3,000 batches of 64, and then go on.
 SHARES, INPUTS = {"dead": 0.95, "stuck": 0.6}, 3000 * 64
 PASS = 8
-OTHER_JUDGES = [("tmr", "mean"), ("vote", "median")]
+CONSENSUS = 0.4  # Of the weight that a teacher has.
 
 
 def fashion(networks, pooled, fault, test_rows=None):
@@ -29,14 +29,45 @@ def fashion(networks, pooled, fault, test_rows=None):
     }
 
 
+class WithConsensus(Frugal):
+    """On each step, every member is also drawn towards the judge's answer to the live inputs."""
+
+    def step(self, inputs, labels):
+        super().step(inputs, inputs)
+
+    def _taught(self, inputs, labels):
+        outputs = self.member_outputs(inputs)
+        voted = self.cluster.verdict(outputs).detach()
+        return CONSENSUS * torch.stack([self.fitted.divergence(own, voted) for own in outputs]).mean(0)
+
+
 def dense(fault, seed):
-    strategies = ["single", "tmr", "vote", "paper", "heal-1", "heal-3", "heal", "teacher"]
-    strategies += ["harden+tmr", "harden+heal-3"]
-    # The baselines under the other judge too, so that neither is held back by its own.
+    def three(name, repair, *hardening):
+        return Strategy(name, 3, hardening=hardening, repair=repair)
+
+    strategies = ["single", "tmr", "vote-3", "harden+tmr", "cold-spares-2", "cold-spares-17", "spare-cells-2"]
+    strategies += ["compensate", "heal-1", "heal-3", "frugal-3"]
     strategies += [
-        Strategy.named(name, name=f"{name} by {judge}", judge=judge) for name, judge in OTHER_JUDGES
+        three("31 levels", Frugal(levels=31)),
+        three("31 levels, 803 kB", Frugal(levels=31, memory=803_000)),
+        three("31 levels, hardened", Frugal(levels=31), "harden"),
+        three("31 levels, consensus too", WithConsensus(levels=31)),
+        three("consensus alone", outlast.Consensus(Backprop(0.01, 0))),
     ]
-    return fashion([workloads.member(place) for place in range(5)], True, fault), strategies
+    return fashion([workloads.member(place) for place in range(3)], True, fault), strategies
+
+
+def crossbar(fault, seed):
+    """One member on pairs of 16 levels. A tenth of its cells have failed before service."""
+    analog = outlast.Crossbar(levels=16).map(workloads.member(0))
+    chip = Wear(fault, "cells", Exactly(fraction=0.1)).sample(analog, seed=seed)
+    strategies = [
+        "single",
+        Strategy("compensate once", 1, hardening=["compensate"]),
+        Strategy.named("compensate", repair=outlast.Recompensate(INPUTS // 20)),
+        *(Strategy.named(name, repair=Frugal(memory=53_000)) for name in ("frugal-1", "compensate+frugal-1")),
+    ]
+    return fashion(analog, True, fault) | {"chip": chip}, strategies
 
 
 def cnn(fault, seed):
@@ -67,14 +98,21 @@ def eight_spheres(fault, seed):
         "horizon": 36_000 * PASS,
         "drop": healthy - 0.95,
     }
-    return setting, ["single", "tmr", "vote", Strategy.named("paper", rule=rule, batch_size=1), "heal"]
+    paper = Strategy.named("paper", rule=rule, batch_size=1)
+    return setting, ["single", "tmr", "vote", "cold-spares", "spare-cells", paper, "heal"]
 
 
 WORKLOADS = {
-    "dense": (dense, ["dead", "stuck"]),
+    "dense": (dense, ["stuck"]),
+    "crossbar": (crossbar, ["stuck"]),
     "cnn": (cnn, ["stuck"]),
     "spheres": (eight_spheres, ["dead"]),
 }
+
+
+def _writes_a_batch(life, name):
+    numbers = outlast.inventory(life.model(name)).numbers.sum() * (1 + life[name].spares)
+    return 64 * numbers * life[name].writes / max(life[name].times.mean(), 1)
 
 
 def main():
@@ -90,10 +128,11 @@ def main():
     build, faults = WORKLOADS[options.workload]
     for fault in options.faults or faults:
         setting, strategies = build(fault, options.seed)
+        own = {each.name: each for each in strategies if isinstance(each, Strategy)}
         start = time.perf_counter()
         life = outlast.lifetime(
             **setting,
-            strategies=options.strategies or strategies,
+            strategies=[own.get(each, each) for each in options.strategies or ()] or strategies,
             runs=options.runs,
             seed=options.seed,
             jobs=outlast.Jobs(options.workers, folder=options.resume),
@@ -101,6 +140,7 @@ def main():
         table = life.overview()
         if "tmr" in life.strategies:
             table["× tmr"] = [f"{lives.ratio_to(life['tmr']):.1f}" for lives in life.strategies.values()]
+        table["writes a batch"] = [f"{_writes_a_batch(life, name):,.0f}" for name in life.strategies]
         if options.workload == "spheres":
             times = life.summary()[["time", "time_low", "time_high"]] / PASS
             table["passes"] = ["{:,.0f} ({:,.0f} to {:,.0f})".format(*row) for row in times.to_numpy()]

@@ -48,7 +48,7 @@ def one_at_a_time(strategy, networks, blobs, runs, **settings):
     )
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if "spare" not in name])
 @pytest.mark.parametrize("judge", ["mean", "median"])
 def test_a_fleet_equals_runs_made_one_at_a_time(name, judge, members, blobs):
     strategy = Strategy.named(name, judge=judge)

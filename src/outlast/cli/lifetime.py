@@ -1,5 +1,6 @@
 """`outlast lifetime`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,9 +17,13 @@ if TYPE_CHECKING:
     from outlast.life.result import Lifetime
 
 _STRATEGIES = (
-    "With commas between: single, tmr, vote, paper, heal, teacher, reload, scrub+tmr; heal-3 for three "
-    "members; harden+heal or checksum+reload to harden first; all to compare every suitable design."
+    "With commas between: single, tmr, vote, spare-cells, cold-spares, paper, heal, frugal, teacher, "
+    "compensate, reload, scrub+tmr; heal-3 for three members; harden+heal or checksum+reload to harden "
+    "first; all to compare every suitable design."
 )
+_CHIP = "A saved schedule of what has failed already. The other options say what fails after that."
+_SAFE_MEMORY = "Recommend only what takes at most this much memory never to fail."
+_WRITES = "Recommend only what writes each stored number at most this often in its life."
 
 
 @command
@@ -37,6 +42,9 @@ def lifetime(
     runs: Annotated[int, typer.Option(metavar="N", help="Lives to simulate for each strategy.")] = 16,
     horizon: Annotated[int | None, typer.Option(metavar="INPUTS", help="How many inputs to serve.")] = None,
     drop: Annotated[float, typer.Option(metavar="SHARE", help="The loss of score that ends a life.")] = 0.05,
+    chip: Annotated[Path | None, typer.Option(metavar="FILE", help=_CHIP)] = None,
+    safe_memory: Annotated[int | None, typer.Option(metavar="BYTES", help=_SAFE_MEMORY)] = None,
+    writes: Annotated[float | None, typer.Option(metavar="N", help=_WRITES)] = None,
 ) -> None:
     """How long will it last, and which protection buys most?"""
     sizes = split_list("64" if hidden is None else hidden)
@@ -72,6 +80,9 @@ def lifetime(
         runs=runs,
         seed=running.seed,
         drop=drop,
+        chip=None if chip is None else outlast.Schedule.load(chip),
+        safe_memory=safe_memory,
+        writes=writes,
         jobs=run.jobs,
     )
     if module is None:

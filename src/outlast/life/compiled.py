@@ -27,7 +27,7 @@ class KernelServing:
     @staticmethod
     def capacity(design: Design, service: Service) -> int:
         """How many runs of the design it takes at once: 0 if it cannot run it."""
-        if design.strategy.batch_size != 1:
+        if design.strategy.batch_size != 1 or design.mended:
             return 0
         try:
             KernelServing(Runs(design, service, range(1)), ExitStack())
@@ -54,6 +54,7 @@ class KernelServing:
         self._patterns = Patterns(stream.numpy(), targets, runs.rows(0, len(stream)).T)
         self._learning = Learning(rule.learning_rate, rule.momentum, feedback="judge")
         self.runs = len(runs)
+        self._weights = sum(each.numel() for member in runs.design.members for each in member.parameters())
 
     def advance(self, time: float) -> bool:
         """Serve the inputs, and meet the failures, up to `time`."""
@@ -64,6 +65,10 @@ class KernelServing:
     def passes(self) -> float:
         """One forward, and one backward that counts as two."""
         return 3.0
+
+    def written(self, time: float) -> float:
+        """Every weight, for every input."""
+        return time * self._weights
 
     def predict(self, runs: Indices, inputs: Any) -> Tensor:
         """Some runs' outputs as they are now, run after run."""

@@ -43,6 +43,7 @@ class FleetServing(Serving):
         is_stateless = as_judge(strategy.judge) in (Mean, Median)
         suits = (
             is_stateless
+            and not design.mended
             and (strategy.repair is None or strategy.repair.keeps_runs_apart)
             and all(group.site == "weight" for group in design.wears[0].groups(members[0]))
             and all(_is_like(members[0], each) for each in members)

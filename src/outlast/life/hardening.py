@@ -9,9 +9,12 @@ from torch import nn
 
 from outlast import batches
 from outlast.evaluation.scorer import Scorer
+from outlast.faults.schedule import Schedule
 from outlast.faults.timing import Exactly
 from outlast.faults.wear import Wear
 from outlast.hardening.choosing import choose
+from outlast.hardening.compensation.compensate import Compensate
+from outlast.hardening.learning import Retrain
 from outlast.hardening.method import Context
 from outlast.hardening.methods import Recipe, applied, as_methods, candidates, checked_context
 from outlast.hardening.rows import Examples
@@ -53,6 +56,21 @@ def hardened_members(
     return ready
 
 
+def is_for_the_chip(method: object) -> bool:
+    """Whether a method, or its name, writes around the faults of one chip."""
+    return method == Compensate.name or isinstance(method, Compensate)
+
+
+def compensated(network: nn.Module, recipe: Recipe, service: Service) -> nn.Module:
+    """The network as it is to be written to the service's chip."""
+    assert service.chip is not None
+    with one_thread():
+        task = service.scorer.task.without_metric()
+        return applied(
+            network, recipe, Context(service.chip, 0, service.stream, None, task, seed=service.seed)
+        )
+
+
 class _Workshop:
     def __init__(self, network: nn.Module, wear: Wear, service: Service) -> None:
         self._service = service
@@ -80,7 +98,8 @@ class _Workshop:
                 network, step = self._suitably_hardened(network, seed)
             else:
                 step = as_methods(method)
-                network = applied(network, step, self._context(network, self._wears[0], seed))
+                chip = self._service.chip if isinstance(step[0], Retrain) else None
+                network = applied(network, step, self._context(network, chip or self._wears[0], seed))
             recipe += step
         return Member(network, recipe)
 
@@ -96,7 +115,7 @@ class _Workshop:
                 return Member(choice.model, choice.recipe)
         return Member(network)
 
-    def _context(self, network: nn.Module, wear: Wear, seed: int) -> Context:
+    def _context(self, network: nn.Module, wear: Wear | Schedule, seed: int) -> Context:
         service = self._service
         return checked_context(
             network, Context(wear, service.horizon, service.stream, None, self._task, seed=seed)

@@ -1,6 +1,7 @@
 """The main call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,18 +9,24 @@ from torch import nn
 
 from outlast.cluster.cluster import Cluster, as_members
 from outlast.copying import copied
+from outlast.crossbars.layers import tiles_of
 from outlast.errors import InputError, require_between, require_count
 from outlast.evaluation.model_copy import checked_task
 from outlast.evaluation.scorer import Scorer
 from outlast.evaluation.subject import data_in_words, model_in_words
+from outlast.faults.schedule import Schedule
 from outlast.faults.sites import sites_of
 from outlast.faults.upsets import Upsets
 from outlast.faults.wear import Wear
 from outlast.files.dataset import Dataset
+from outlast.hardening.compensation.compensate import Compensate
 from outlast.hardening.description import storage_bytes
+from outlast.healing.consensus import Consensus
+from outlast.healing.frugal import Frugal, NoRoomError
 from outlast.jobs.jobs import Jobs
+from outlast.life.chip import as_chip
 from outlast.life.datasets import stream_and_test
-from outlast.life.design import designs_for
+from outlast.life.design import Design, designs_for
 from outlast.life.horizon import completed
 from outlast.life.intervals import DEFAULT_REPAIRS, as_wear, needs_interval, require_intervals, timed
 from outlast.life.lives import Conditions
@@ -27,7 +34,15 @@ from outlast.life.members import Untrained
 from outlast.life.result import Lifetime
 from outlast.life.service import Service
 from outlast.life.simulation import checkpoints, simulate
-from outlast.life.strategies import DEFAULT, UNDER_UPSETS, Strategy, as_strategies, that_can_run, that_suit
+from outlast.life.strategies import (
+    DEFAULT,
+    FRUGAL,
+    UNDER_UPSETS,
+    Strategy,
+    as_strategies,
+    that_can_run,
+    that_suit,
+)
 from outlast.memory_limits import require_memory
 from outlast.modules import evaluating, learning, set_mode
 from outlast.tasks.choice import TASKS, Request, TaskLike
@@ -54,6 +69,9 @@ def lifetime(
     seed: int = 0,
     drop: float = DROP,
     stream: Any = None,
+    chip: Schedule | None = None,
+    safe_memory: int | None = None,
+    writes: float | None = None,
     jobs: Jobs | None = None,
 ) -> Lifetime:
     """Simulate how long each strategy keeps working while its hardware fails.
@@ -72,6 +90,9 @@ def lifetime(
         seed: Fixes the split, the training and the failures.
         drop: Life ends when the score is first more than this under the first member's when healthy.
         stream: Inputs to serve in their order. All of `data` is then scored.
+        chip: A measured fault map, which every member has from the start. `wear` is what fails after that.
+        safe_memory: The most bytes that the recommended strategy may take never to fail.
+        writes: The most writes to each stored number that it may make in its life, on average.
         jobs: Workers, progress and resuming.
 
     >>> import outlast
@@ -80,16 +101,20 @@ def lifetime(
     ['single', 'vote']
     """
     asked, upsets = as_wear(wear, hours, every), wear if isinstance(wear, Upsets) else None
-    _check(horizon, runs, seed, drop)
+    _check(horizon, runs, seed, drop, safe_memory, writes)
     members, jobs = Untrained(members) if isinstance(members, int) else members, jobs or Jobs()
     trained_here = isinstance(members, Untrained)
     given = [] if isinstance(members, Untrained) else as_members(members)
     types = {site.tensor.dtype for each in given for site in sites_of(each).values() if site.kind == "weight"}
+    has_cells = any(map(tiles_of, given))
     is_default = strategies is None or "all" in strategies
     if strategies is None:
-        strategies = UNDER_UPSETS if upsets else that_can_run(DEFAULT, types)
+        is_limited, is_mendable = (safe_memory, writes) != (None, None), chip is not None or has_cells
+        usual = [*DEFAULT, *FRUGAL * is_limited, *[Compensate.name] * is_mendable]
+        strategies = UNDER_UPSETS if upsets else that_can_run(usual, asked, types)
     count = members.count if isinstance(members, Untrained) else len(given)
     chosen = as_strategies(strategies, asked, count, types, UNDER_UPSETS if upsets else ())
+    chosen = [_within(each, safe_memory) for each in chosen]
     if upsets and every is None:
         require_intervals(chosen)
     require_memory(f"the results of {runs:,} runs", runs * len(chosen) * _BYTES_PER_RUN)
@@ -109,6 +134,8 @@ def lifetime(
     wear, horizon = completed(asked, horizon, networks[0], scorer, drop)
     failures = wear.expected(networks[0], horizon)
     share = failures / wear.components(networks[0])
+    if (chip := as_chip(chip, networks)) is not None:
+        share += (1 - min(share, 1)) * min(len(chip.times()) / wear.components(networks[0]), 1)
     settings = Conditions(
         model=model_in_words(networks[0]),
         data=f"{data_in_words(test.inputs)} to score, and {len(served):,} to serve",
@@ -132,21 +159,47 @@ def lifetime(
         test_rows=len(test),
         networks=len(networks),
         trained_here=trained_here,
+        failed_before=len(chip or ()),
+        safe_memory=safe_memory,
+        writes=writes,
     )
-    service = Service(served.inputs, served.targets, scorer, horizon, seed, drop)
+    service = Service(served.inputs, served.targets, scorer, horizon, seed, drop, chip)
     interval = every / settings.in_units(1) if every else horizon / DEFAULT_REPAIRS
     designs = designs_for([timed(each, interval) for each in chosen], networks, wear, service, jobs)
+    if is_default:
+        designs = [design for design in designs if _can_serve(design, service)]
     times = checkpoints(horizon, failures)
     lives = simulate(designs, service, times, share, runs, jobs)
     return Lifetime(settings, times, lives, designs)
 
 
-def _check(horizon: int | None, runs: int, seed: int, drop: float) -> None:
+def _check(
+    horizon: int | None, runs: int, seed: int, drop: float, safe_memory: int | None, writes: float | None
+) -> None:
     if horizon is not None:
         require_count("horizon", horizon, high=_LONGEST)
     require_count("runs", runs)
     require_count("seed", seed, low=0)
     require_between("drop", drop, 0)
+    require_count("safe_memory", safe_memory or 0, low=0)
+    require_between("writes", writes or 0, 0)
+
+
+def _within(strategy: Strategy, safe_memory: int | None) -> Strategy:
+    """A frugal healer that names no memory of its own takes all that is allowed."""
+    if isinstance(repair := strategy.repair, Frugal) and repair.memory is None and safe_memory:
+        return replace(strategy, repair=replace(repair, memory=safe_memory))
+    return strategy
+
+
+def _can_serve(design: Design, service: Service) -> bool:
+    """Whether a usual strategy has the memory, and the cells, that its repair needs."""
+    if isinstance(design.strategy.repair, Frugal):
+        try:
+            design.safe_bytes(service)
+        except NoRoomError:
+            return False
+    return not (isinstance(design.strategy.repair, Consensus) and tiles_of(design.cluster()))
 
 
 def _private_copy(network: nn.Module) -> nn.Module:

@@ -49,6 +49,9 @@ class Conditions:
     test_rows: int
     networks: int
     trained_here: bool
+    failed_before: int  # On the chip that was given.
+    safe_memory: int | None  # The limits that a recommendation keeps.
+    writes: float | None
 
     @property
     def hours(self) -> float | None:
@@ -90,18 +93,21 @@ class Lives:
     """One strategy's runs. Each ended at `times`, with `shares` of its components failed, unless `censored`.
 
     `scores` and `failed` are `[runs, checkpoints]`; a score is NaN once its run is no longer followed.
-    `compute` is in forward passes of the single network for each input served. Life ends under the `floor`.
+    `compute` is in forward passes of the single network for each input served, and `writes` are those to
+    each stored number in a life, on average. Life ends under the `floor`.
     The choice of test rows gives each run's score there an `own_error`, and their mean a `shared_error`.
     """
 
     strategy: Strategy
     members: int
+    spares: int  # For each working cell or copy.
     hardened_by: str
     scrub_every: float | None
     listens: bool  # Whether an alarm makes it reload.
     storage_bytes: int
     safe_bytes: int  # The part of that which is taken never to fail.
     compute: float
+    writes: float
     shares: NDArray[np.float64]
     times: NDArray[np.float64]
     censored: NDArray[np.bool_]
@@ -122,6 +128,11 @@ class Lives:
         """The inputs between two reloads or votes, if it has any."""
         repair = self.strategy.repair
         return repair.every if isinstance(repair, Rewriting) and repair.every != math.inf else None
+
+    def keeps(self, settings: Conditions) -> bool:
+        """Whether it is within the limits on safe memory and writes."""
+        pairs = (self.safe_bytes, settings.safe_memory), (self.writes, settings.writes)
+        return all(limit is None or cost <= limit for cost, limit in pairs)
 
     @cached_property
     def life(self) -> Estimate:

@@ -11,7 +11,6 @@ from rich.filesize import decimal
 from torch import nn
 
 from outlast.errors import require_choice
-from outlast.healing.rewriting import Reload
 from outlast.life import verdict
 from outlast.life.assumptions import assumptions
 from outlast.life.design import Design
@@ -43,14 +42,14 @@ class Lifetime(Result):
 
     @property
     def recommended(self) -> str | None:
-        """The cheapest strategy that does about as well as the best. The teacher is never it."""
-        choice = verdict.recommended(list(self.strategies.values()))
+        """The cheapest strategy that does about as well as the best within the limits. Never the teacher."""
+        choice = verdict.recommended([each for each in self.strategies.values() if each.keeps(self.settings)])
         return None if choice is None else choice.name
 
     def model(self, strategy: str) -> nn.Module:
         """A strategy's network or cluster as it enters service. One that heals needs a `Healer` on top."""
         require_choice("strategy", strategy, self._designs)
-        cluster = self._designs[strategy].cluster()
+        cluster = self._designs[strategy].cluster(mended=True)
         return cluster if cluster.size > 1 else cluster.members[0]
 
     def conclusion(self) -> str:
@@ -89,9 +88,11 @@ class Lifetime(Result):
                 row["survived"] = f"{lives.survivors}/{self.settings.runs}"
             row["when new"] = f"{lives.healthy_score:#.3g}"
             row["storage"] = decimal(lives.storage_bytes)
-            if any(isinstance(each.strategy.repair, Reload) for each in self.strategies.values()):
-                row["of it safe"] = decimal(lives.safe_bytes) if lives.safe_bytes else "none"
-            rows[name] = row | {"compute": f"{lives.compute:.1f}×"}
+            row["of it safe"] = decimal(lives.safe_bytes) if lives.safe_bytes else "none"
+            row |= {"compute": f"{lives.compute:.1f}×", "writes": verdict.count_text(lives.writes)}
+            if self.settings.safe_memory is not None or self.settings.writes is not None:
+                row["in limits"] = "yes" if lives.keeps(self.settings) else "no"
+            rows[name] = row
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("strategy")
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -143,9 +144,12 @@ class Lifetime(Result):
                 "censored": lives.outlived_horizon,
                 "survivors": lives.survivors,
                 "members": lives.members,
+                "spares": lives.spares,
                 "storage_bytes": lives.storage_bytes,
                 "safe_bytes": lives.safe_bytes,
                 "compute": lives.compute,
+                "writes": lives.writes,
+                "within_limits": lives.keeps(self.settings),
                 "healthy_score": lives.healthy_score,
                 "hardened_by": lives.hardened_by,
                 "scrub_every": lives.scrub_every,

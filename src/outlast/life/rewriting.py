@@ -1,4 +1,4 @@
-"""Service under a reload or a vote, from one failure to the next. No batch is served between them."""
+"""Service under a repair that rewrites, from one failure to the next. No batch is served between them."""
 
 import math
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ import torch
 from outlast import batches
 from outlast.batches import Batch, Indices
 from outlast.cluster.judges import Judge, as_judge
+from outlast.healing.readback import Recompensate
 from outlast.healing.rewriting import Reload, Rewriting, Vote
 from outlast.life.design import Design
 from outlast.life.runs import Runs
@@ -29,7 +30,7 @@ class RewritingServing(Serving):
     @staticmethod
     def capacity(design: Design, service: Service) -> int:
         is_stateless = as_judge(design.strategy.judge).observe is Judge.observe
-        return int(type(design.strategy.repair) in (Reload, Vote) and is_stateless)
+        return int(type(design.strategy.repair) in (Reload, Vote, Recompensate) and is_stateless)
 
     def __init__(self, runs: Runs, cleanup: ExitStack) -> None:
         super().__init__(runs, cleanup)
@@ -38,6 +39,7 @@ class RewritingServing(Serving):
         self._events = sorted([*((at, False) for at in looks), *((at, True) for at in repairs)], reverse=True)
         # Only flips are sure to be gone after a reload.
         self._clears = type(self._repair) is Reload and runs.design.wears[0].fault.recurs
+        self._rounds = 0  # Those that were not left out.
         self._mended = 0  # The failures up to the last repair.
         self._state: object = None  # What sets the memory apart from how it has been at other times.
 
@@ -48,9 +50,12 @@ class RewritingServing(Serving):
             self._advance(max(moment, self._damaged.time))
             if is_repair:
                 self._repair.mend()
+                self._repair.work.written -= self._repair.routine_writes  # `written` counts every round's.
+                self._rounds += 1
             if is_repair or self._raises_alarm(math.ceil(moment)):
                 self._mended = self._damaged.failed
         self._advance(time)
+        self._log[time] = self._repair.work.written
         before, failed = self._state, self._damaged.failed
         is_clean = not failed or (self._clears and failed == self._mended)
         self._state = None if is_clean else (failed, self._mended, time if self._ages else 0)
@@ -58,6 +63,12 @@ class RewritingServing(Serving):
 
     def predict(self, runs: Indices, inputs: Batch) -> Any:
         return self._task.predict(self.cluster, inputs)
+
+    def passes(self) -> float:
+        return 1 + self._repair.work.forward / max(self._rounds, 1) / (self._repair.every or math.inf)
+
+    def written(self, time: float) -> float:
+        return super().written(time) + time // (self._repair.every or math.inf) * self._repair.routine_writes
 
     def _raises_alarm(self, first: int) -> bool:
         """Answer a batch, and reload if a detector fires."""
@@ -81,5 +92,5 @@ def repairs_due(runs: Runs) -> tuple[Floats, Floats]:
 
 def _last_in_each(runs: Runs, interval: float) -> tuple[Floats, Floats]:
     latest_first = runs.failure_times()[0][::-1]
-    rounds, last = np.unique(np.ceil(latest_first / interval), return_index=True)
+    rounds, last = np.unique(np.ceil(latest_first / interval).clip(1), return_index=True)
     return latest_first[last], rounds * interval

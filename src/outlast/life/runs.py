@@ -5,8 +5,11 @@ from numpy.typing import NDArray
 
 from outlast import batches
 from outlast.batches import Batch
+from outlast.faults.schedule import Schedule
+from outlast.life.chip import on_top_of
 from outlast.life.design import Design
 from outlast.life.service import Service
+from outlast.life.spares import past_the_spares
 
 _STREAM = 2**31  # Keeps the stream's seeds apart from the members'.
 
@@ -16,14 +19,9 @@ class Runs:
 
     def __init__(self, design: Design, service: Service, numbers: range) -> None:
         self.design, self.service = design, service
-        members = list(enumerate(zip(design.wears, design.members, strict=True)))
-        self.schedules = [
-            [
-                wear.sample(member, service.horizon, (service.seed, run, place))
-                for place, (wear, member) in members
-            ]
-            for run in numbers
-        ]
+        # For each run and member: the failures of its own cells, and of each set of spare ones.
+        self._pools = [[self._pool(run, place) for place in range(len(design.members))] for run in numbers]
+        self.schedules = [[self._felt(place, pool) for place, pool in enumerate(run)] for run in self._pools]
         self._stream_rows = batches.count(service.stream)
         generators = (np.random.default_rng((service.seed, run, _STREAM)) for run in numbers)
         self._firsts = np.array([rng.integers(self._stream_rows) for rng in generators])
@@ -42,7 +40,18 @@ class Runs:
         return np.asarray((np.arange(start, stop)[:, None] + self._firsts) % self._stream_rows)
 
     def failure_times(self) -> list[NDArray[np.float64]]:
-        """For each run, when its components fail, in order."""
-        return [
-            np.sort(np.concatenate([each.times() for each in run]), kind="stable") for run in self.schedules
-        ]
+        """For each run, when its components fail, spare cells too, in order."""
+        times = ([each.times() for pool in run for each in pool] for run in self._pools)
+        return [np.sort(np.concatenate(run), kind="stable") for run in times]
+
+    def _pool(self, run: int, place: int) -> list[Schedule]:
+        design, service = self.design, self.service
+        wear, member = design.wears[place], design.members[place]
+        seeds = range(place, len(design.members) * (1 + design.spare_cells), len(design.members))
+        samples = (wear.sample(member, service.horizon, (service.seed, run, each)) for each in seeds)
+        return [on_top_of(service.chip, sample) for sample in samples]
+
+    def _felt(self, place: int, pool: list[Schedule]) -> Schedule:
+        if len(pool) == 1:
+            return pool[0]
+        return past_the_spares(pool, self.design.wears[place].components(self.design.members[place]))

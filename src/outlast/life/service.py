@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from outlast.batches import Batch
 from outlast.evaluation.scorer import Scorer
+from outlast.faults.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class Service:
     """A `stream` to serve for `horizon` inputs, and a `scorer` on other rows, which nothing learns from.
 
     `labels` belong to the stream, and only a teacher learns from them. Losing `drop` ends a life.
+    Every member has the failures of the `chip`, if there is one, from the start.
     """
 
     stream: Batch
@@ -19,3 +21,4 @@ class Service:
     horizon: int
     seed: int
     drop: float
+    chip: Schedule | None = None

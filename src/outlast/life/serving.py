@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -12,10 +13,11 @@ from outlast import batches
 from outlast.batches import Batch, Indices
 from outlast.cluster.cluster import Cluster
 from outlast.cluster.judges import Judge
-from outlast.faults.damage import Damage, settle
+from outlast.faults.damage import Damage, rewrite, settle
 from outlast.faults.records import Target
 from outlast.faults.targets import locate
 from outlast.hardening import scrubbing
+from outlast.healing.rewriting import words_of
 from outlast.life.design import Design
 from outlast.life.runs import Runs
 from outlast.life.service import Service
@@ -37,11 +39,14 @@ class Serving:
         self.cluster, targets = self.build(runs)
         self._repair = design.repair(self.cluster, service)
         self._damaged = cleanup.enter_context(Damage(self.cluster, targets))
+        for member, mended in zip(self.cluster.members, design.mended, strict=False):
+            rewrite(member, words_of(mended))
         is_protected = any(map(is_altered, nn.ModuleList(design.members).modules()))
         self._advance = partial(scrubbing.advance if is_protected else Damage.advance, self._damaged)
         self._is_heard = type(self.cluster.judge).observe is not Judge.observe  # By a judge that learns.
         self._ages = is_protected or any(target.hits.uses("decay") for target in targets)
         self._served = self._failed = 0
+        self._log = {0.0: 0.0}  # The numbers written by each time.
 
     def build(self, runs: Runs) -> tuple[Cluster, list[Target]]:
         """Fresh hardware, and its failures."""
@@ -61,6 +66,7 @@ class Serving:
             self._advance(max(self._served - 1, self._damaged.time))
             self._serve(rows)
         self._advance(time)
+        self._log[time] = self._repair.work.written if self._repair else 0
         before, self._failed = self._failed, self._damaged.failed
         return self._served > 0 or self._ages or self._failed > before
 
@@ -74,11 +80,19 @@ class Serving:
         """Forward passes of the cluster for each input served, counting a backward pass as two."""
         return 1.0 if self._repair is None else max(self._repair.work.passes, 1.0)
 
+    def written(self, time: float) -> float:
+        """How many numbers a run's repair had written by a time that has passed."""
+        return float(np.interp(time, list(self._log), list(self._log.values())))
+
     def _serve(self, rows: torch.Tensor) -> None:
         inputs = batches.take(self._runs.service.stream, rows)
         if self._repair is None:
             self.cluster.verdict(forward(self.cluster.member_outputs, inputs), served=True)
         else:
             labels = None if self._labels is None else batches.take(self._labels, rows)
-            self._repair.serve(inputs, labels, is_heard=self._is_heard)
+            watched = [] if self._repair.counts_writes else list(words_of(self.cluster).values())
+            before = [words.clone() for words in watched]
+            self._repair(inputs, labels, is_heard=self._is_heard)
+            for new, old in zip(watched, before, strict=True):
+                self._repair.work.written += int((new != old).sum())
             settle(self.cluster)  # What it wrote into a failed cell is lost.

@@ -20,6 +20,7 @@ from outlast.life.rewriting import RewritingServing, repairs_due
 from outlast.life.runs import Runs
 from outlast.life.service import Service
 from outlast.life.serving import Serving
+from outlast.life.spares import in_turn
 from outlast.memory_limits import require_memory
 from outlast.modules import evaluating
 from outlast.stats.survival import end_of_life
@@ -59,11 +60,12 @@ def simulate(
     require_memory("one run of the largest strategy", max(needs))
     backends, widths = zip(*(fastest_backend(design, service) for design in designs), strict=True)
     safe = [design.safe_bytes(service) for design in designs]
-    simulation = _Simulation(designs, _scorers(designs, service.scorer), service, times, share)
+    simulation = _Simulation(designs, _scorers(designs, service), service, times, share)
+    counts = [runs * (1 + design.cold_spares) for design in designs]
     tasks = [
-        _SomeRuns(place, backends[place], range(first, min(first + width, runs)))
-        for place, width in enumerate(widths)
-        for first in range(0, runs, width)
+        _SomeRuns(place, backends[place], range(first, min(first + width, count)))
+        for place, (width, count) in enumerate(zip(widths, counts, strict=True))
+        for first in range(0, count, width)
     ]
     # The longest come first, so that no core is left with one at the end.
     tasks.sort(key=lambda task: -_effort(designs[task.design]))
@@ -74,17 +76,21 @@ def simulate(
     for place, design in enumerate(designs):
         own = [result for task, result in zip(tasks, results, strict=True) if task.design == place]
         arrays = {name: np.concatenate([result[name] for result in own]) for name in own[0]}
+        if design.cold_spares:
+            arrays = in_turn(arrays, runs, times, share)
         deviations = arrays.pop("deviations") - service.scorer.healthy.deviations()
         lives.append(
             Lives(
                 strategy=design.strategy,
                 members=len(design.members),
+                spares=design.spare_cells or design.cold_spares,
                 hardened_by=design.hardened_by,
                 scrub_every=design.scrub_every,
                 listens=design.listens,
                 storage_bytes=design.member_bytes + safe[place],
                 safe_bytes=safe[place],
                 compute=design.size * float(arrays.pop("passes").mean()),
+                writes=float(arrays.pop("writes").mean()),
                 checkpoints=times,
                 floor=simulation.floor,
                 shared_error=rows_variance(deviations) ** 0.5,
@@ -113,12 +119,13 @@ def _effort(design: Design) -> float:
 
 
 @evaluating()
-def _scorers(designs: list[Design], scorer: Scorer) -> list[Scorer]:
+def _scorers(designs: list[Design], service: Service) -> list[Scorer]:
     """For each design, the scorer that starts from its score when new."""
+    scorer = service.scorer
     return [
         scorer
         if design.is_first_network
-        else scorer.starting_from(partial(scorer.task.predict, design.cluster()))
+        else scorer.starting_from(partial(scorer.task.predict, design.commissioned(service)))
         for design in designs
     ]
 
@@ -141,12 +148,17 @@ def _live(simulation: _Simulation, task: _SomeRuns) -> Arrays:
     failed = np.array(counts) / design.components
     # Survivors get one bound, so that the luck of how many components failed cannot rank them.
     failed[np.isinf(ends), -1] = simulation.share_at_horizon
+    until = np.minimum(ends, service.horizon)
+    written = [
+        hardware.written(end) + design.replaced(own, end) for own, end in zip(failures, until, strict=True)
+    ]
     return {
+        "writes": np.array(written) / design.numbers,
         "scores": np.fmin.reduceat(history.scores, np.r_[0, moments.searchsorted(times[:-1], "right")], 1),
         "deviations": history.deviations,
         "failed": failed[:, :-1],
         "shares": failed[:, -1],
-        "times": np.minimum(ends, service.horizon),
+        "times": until,
         "censored": np.isinf(ends),
         "passes": np.full(len(runs), hardware.passes()),
     }

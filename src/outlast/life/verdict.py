@@ -6,7 +6,7 @@ from rich.filesize import decimal
 
 from outlast.healing.anchored import Anchored
 from outlast.healing.rewriting import Rewriting
-from outlast.life.assumptions import interval_note, rewrites
+from outlast.life.assumptions import interval_note, presumed, rewrites
 from outlast.life.lives import Conditions, Lives
 
 _NEAR_ENOUGH, _SAME_SCORE = 0.95, 0.005
@@ -56,6 +56,11 @@ def ratio_text(lives: Lives, other: Lives) -> str:
     return f"{'≥ ' * lives.outlived_horizon}{'≤ ' * other.outlived_horizon}{lives.ratio_to(other):.1f}"
 
 
+def count_text(count: float) -> str:
+    """A number of writes."""
+    return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
+
+
 def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
     """Which strategy to use, what it buys, and under what wear."""
     everyone, sentences = list(strategies.values()), []
@@ -64,20 +69,27 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
             f"These lives say little: an answer that ignores the input scores {settings.constant:#.3g}, and "
             "would count as working. Use a better model or a smaller drop."
         )
-    if choice := recommended(everyone):
+    allowed = [each for each in everyone if each.keeps(settings)]
+    if choice := recommended(allowed):
         opening = f"Use {choice.name}. It" if len(everyone) > 1 else choice.name
         sentences.append(f"{opening} {_lasts(choice, settings)}{_against(choice, strategies.get('tmr'))}.")
         sentences.append(
-            f"It scores {choice.healthy_score:#.3g} when new, and needs {decimal(choice.storage_bytes)} and "
+            f"It scores {choice.healthy_score:#.3g} when new, and needs {_costs(choice)}, at "
             f"{choice.compute:.1f} times the compute of one network."
         )
+        if needs := presumed(choice):
+            sentences.append(f"It assumes {'; '.join(needs)}.")
         sentences += _in_service(choice, settings)
-    if _one_network_will_do(everyone):
+        sentences += _alternatives(choice, allowed, settings)
+    sentences += _beyond_the_limits(choice, everyone, settings)
+    if _one_network_will_do(allowed):
         sentences.append("One network with anchors does as well as a cluster here.")
     share = settings.share_at_horizon
     opening = "With no rate given," if settings.rate_was_chosen else "Here"
     floor = settings.reference - settings.drop
     harm = f"{_percent(share)} of the components fail" if share <= 1 else f"a bit has {share:.3g} upsets"
+    if settings.failed_before:
+        opening = f"{opening} with the chip's {settings.failed_before:,} failures from the start,"
     if settings.upsets:
         harm = f"memory suffers {settings.upsets.per_bit_day:.3g} upsets per bit-day"
     sentences.append(
@@ -86,6 +98,56 @@ def conclusion(strategies: Mapping[str, Lives], settings: Conditions) -> str:
         f"{settings.reference:#.3g} to under {floor:#.3g}."
     )
     return " ".join([*sentences, settings.left_out]).rstrip()
+
+
+def _costs(lives: Lives) -> str:
+    safe = f"{decimal(lives.safe_bytes)} of it safe" if lives.safe_bytes else "none of it safe"
+    writes = f"{count_text(lives.writes)} writes to each number" if lives.writes else "no writes"
+    return f"{decimal(lives.storage_bytes)}, {safe}, and {writes}"
+
+
+def _beside(lives: Lives, choice: Lives, settings: Conditions) -> str:
+    lasts = f"{'at least ' * lives.outlived_horizon}{settings.duration(lives.time.value)} {settings.unit}"
+    ratio = "" if settings.upsets or choice is lives else ratio_text(lives, choice)
+    times = f", or {ratio} times as long" if ratio not in ("", "unknown") else ""
+    return f"{lives.name}, which lasts {lasts}{times}, and needs {_costs(lives)}"
+
+
+def _alternatives(choice: Lives, allowed: Sequence[Lives], settings: Conditions) -> Iterator[str]:
+    """The fair baseline for a design that learns, and what is left if its assumptions do not hold."""
+    baselines = [
+        each
+        for each in allowed
+        if not each.strategy.learns
+        and each.storage_bytes <= choice.storage_bytes
+        and each.safe_bytes <= choice.safe_bytes
+    ]
+    fair = max(baselines, key=lambda each: merit(each, baselines), default=None)
+    unaided = [each for each in allowed if not each.spares]
+    options = {
+        "The best baseline with no more storage or safe memory is": choice.strategy.learns and fair,
+        "Without spares, use": choice.spares and recommended(unaided),
+        "With no spares, safe memory or writes, use": recommended(
+            [each for each in unaided if not (each.safe_bytes or each.writes)]
+        ),
+    }
+    named = [choice]
+    for opening, other in options.items():
+        if isinstance(other, Lives) and other not in named:
+            named.append(other)
+            yield f"{opening} {_beside(other, choice, settings)}."
+
+
+def _beyond_the_limits(
+    choice: Lives | None, everyone: Sequence[Lives], settings: Conditions
+) -> Iterator[str]:
+    limits = [f"{settings.safe_memory:,} bytes of safe memory"] if settings.safe_memory is not None else []
+    limits += [f"{settings.writes:,g} writes to each number"] if settings.writes is not None else []
+    if not limits or (best := recommended(everyone)) is None:
+        return
+    yield f"{'The choice keeps' if choice else 'No strategy keeps'} within {' and '.join(limits)}."
+    if not best.keeps(settings):
+        yield f"With no limit, the choice would be {_beside(best, choice or best, settings)}."
 
 
 def _in_service(lives: Lives, settings: Conditions) -> Iterator[str]:
