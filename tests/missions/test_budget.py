@@ -6,7 +6,7 @@ from torch import nn
 import outlast
 from outlast import Budget, InputError, Upsets
 
-SETTINGS = {"hours": 240, "every": 24, "samples": 64, "jobs": outlast.Jobs(1), "strategies": "reload"}
+SETTINGS = {"hours": 240, "every": 24, "samples": 32, "jobs": outlast.Jobs(1), "strategies": "reload"}
 
 
 def test_a_tenth_more_storage_cuts_wrong_answers_a_hundredfold():

@@ -26,7 +26,7 @@ class SequentialScores:
     """Some runs' scores as their damage grows.
 
     It remembers each row's errors from when that was last scored. A random sample then only has to show how
-    much they have moved since, which varies far less than the errors do. A measurement stops at `most_rows`,
+    much they have moved since, which varies far less than the errors do. A measurement stops short of `most_rows`,
     and `is_clear` then says whether every verdict was.
     """
 
@@ -48,7 +48,7 @@ class SequentialScores:
         scorer, total, order = self._scorer, self._scorer.rows, self._rng.permutation(self._scorer.rows)
         scores, before = np.empty(len(runs)), 1 - self._errors.mean(1)[runs]
         moved, squares, unclear, seen = np.zeros(len(runs)), np.zeros(len(runs)), np.arange(len(runs)), 0
-        while len(unclear) and seen < self._most_rows:
+        while len(unclear) and _GROWTH * seen <= self._most_rows:
             wanted = max(self._first_look, _GROWTH * seen)
             rows, own = order[seen : total if wanted > 0.8 * total else wanted], runs[unclear]
             found = scorer.errors(partial(predict, own), rows, len(own))

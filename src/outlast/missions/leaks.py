@@ -26,7 +26,7 @@ from outlast.hardening.cyclic import Code
 from outlast.hardening.memory import stores_of
 from outlast.stats.rates import Floats
 
-_UPSETS_IN_A_BLOCK = 0.05  # At the raised density.
+_UPSETS_IN_A_BLOCK = 0.05  # At the raised density, for each error that the code corrects.
 _CENSUS, _LEAST_CENSUS = 400_000, 4000  # Upsets in the whole model, and in its smallest tensor.
 _MOST_UPSETS_AT_ONCE = 2**21
 _UNCODED = 0  # The order of a single upset that strikes bits which no code covers.
@@ -135,7 +135,10 @@ class Leaks:
         self.groups, self.burst = Wear(burst).groups(model), burst
         self._regions = _regions(model, self.groups)
         self.bits = sum(region.bits for region in self._regions)
-        self._densities = [max(densest, _UPSETS_IN_A_BLOCK / (r.block_bits or 1)) for r in self._regions]
+        self._densities = [
+            max(densest, _UPSETS_IN_A_BLOCK * r.code.layout.corrects / r.block_bits if r.code else 0)
+            for r in self._regions
+        ]
         kinds: list[tuple[float, ...]] = []
         for place, (region, density) in enumerate(zip(self._regions, self._densities, strict=True)):
             if region.code is None:

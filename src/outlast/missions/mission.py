@@ -39,7 +39,7 @@ from outlast.tasks.choice import Request, TaskLike
 from outlast.tasks.task import DROP, Task
 
 # In floating-point operations: what putting a state in costs, and the most for its score and for a figure.
-_GLIMPSE_WORK, _VERDICT_WORK, _LOOK_WORK = 5e8, 2e11, 1e12
+_GLIMPSE_WORK, _VERDICT_WORK, _LOOK_WORK = 5e8, 1e11, 1e12
 _GLIMPSE, _SAMPLES = (8, 256), (32, 4096)
 _PAIRS_FOR_A_SAMPLE = 32
 _CALIBRATION, _HELD_OUT = slice(0, None, 2), slice(1, None, 2)
@@ -110,7 +110,7 @@ def mission(
     work = _operations(model, inputs, settled)
     glimpse = int(np.clip(_GLIMPSE_WORK / work, *_GLIMPSE))
     samples = samples or int(np.clip(_LOOK_WORK / work / min(glimpse, len(workload)), *_SAMPLES))
-    pairs, most_rows = _PAIRS_FOR_A_SAMPLE * samples, int(max(2 * samples, _VERDICT_WORK / work))
+    pairs, most_rows = _PAIRS_FOR_A_SAMPLE * samples, int(max(samples, _SAMPLES[0], _VERDICT_WORK / work))
     if budget:
         pilot = SingleUpsets.tried(workload, upsets, "name", pairs, [seed, 1], jobs)
         codes = choose_codes(budget, plain, context, pilot, upsets.per_bit_day / 24 * min(every, hours))
