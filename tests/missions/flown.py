@@ -16,6 +16,7 @@ X = ((X - X.mean(0)) / X.std(0)).float()
 BURSTS = {1: 0.8, 2: 0.15, 3: 0.05}
 # Upsets per bit-day, raised until each strategy loses some of its missions, and not all.
 RATES = {"single": 6e-4, "reload": 6e-4, "secded+scrub": 4e-3, "checksum+reload": 6e-4, "scrub+tmr": 2.5e-3}
+RATES["dec+scrub"] = 2e-3
 
 
 @cache

@@ -148,7 +148,15 @@ class Leaks:
             upsets = _LEAST_CENSUS + _CENSUS * region.bits / self.bits
             _, orders, intervals = region.patterns(burst, density, upsets, rng)
             kinds += [
-                (place, order, found, found / intervals, density, region.block_bits * (order != _UNCODED), -1)
+                (
+                    place,
+                    order,
+                    found,
+                    found / intervals,
+                    density,
+                    min(region.block_bits, region.bits) * (order != _UNCODED),
+                    -1,
+                )
                 for order, found in zip(*np.unique(orders, return_counts=True), strict=True)
             ]
         table = np.array(kinds, float).reshape(-1, 7).T
