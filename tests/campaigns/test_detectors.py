@@ -34,19 +34,20 @@ def test_faults_in_any_stored_tensor(make, x, route):
     assert_as_in_the_loop(model := make(), x, some_faults(model, x, HARMFUL, "memory", 24), route)
 
 
-@pytest.mark.parametrize("memory", [2e9, 4e4])
-def test_a_head_with_its_own_decoding_however_little_is_kept(memory):
+@pytest.mark.parametrize(("memory", "route"), [(2e9, "graph"), (4e3, "resumed")])
+def test_a_head_with_its_own_decoding_however_little_is_kept(memory, route):
     model, task = Yolo().eval(), outlast.Detection(decode=after_nms)
     assert_as_in_the_loop(
-        model, ALIKE, some_faults(model, ALIKE, HARMFUL, count=16), "resumed", task, memory=memory
+        model, ALIKE, some_faults(model, ALIKE, HARMFUL, count=16), route, task, memory=memory
     )
 
 
 @pytest.mark.parametrize("on", ["nodes", "activations"])
-def test_faults_in_outputs(on):
+@pytest.mark.parametrize(("x", "route"), [(ALIKE, "graph"), (UNLIKE, "resumed")])
+def test_faults_in_outputs(on, x, route):
     model, task = Yolo().eval(), outlast.Detection(decode=after_nms)
-    faults = some_faults(model, torch.stack(ALIKE), "saturated", on, 16)
-    assert_as_in_the_loop(model, ALIKE, faults, "resumed", task)
+    faults = some_faults(model, torch.rand(2, 3, 28, 28), "saturated", on, 16)
+    assert_as_in_the_loop(model, x, faults, route, task)
 
 
 class Tangled(Yolo):
@@ -62,7 +63,7 @@ class Tangled(Yolo):
             features = self.body(x)
         self.clip(features)
         features = self.again(self.again(features).relu())
-        features += nn.functional.max_pool2d(collected[0], 2) * self.body[1].weight[:, None, None]
+        features += nn.functional.max_pool2d(collected[0], 1, 2) * self.body[1].weight[:, None, None]
         raw = self.head(features).flatten(2).mT.sigmoid()
         return torch.cat([32 * raw[..., :4], raw[..., 4:]], -1)
 
@@ -70,7 +71,7 @@ class Tangled(Yolo):
 def test_side_effects_shared_layers_and_weights_that_a_parent_reads():
     model, task = Tangled().eval(), outlast.Detection(decode=after_nms)
     result = assert_as_in_the_loop(
-        model, ALIKE, some_faults(model, ALIKE, HARMFUL, count=40), "resumed", task
+        model, UNLIKE, some_faults(model, UNLIKE, HARMFUL, count=40), "resumed", task
     )
     assert result.route == "resumed"
 
@@ -82,13 +83,13 @@ def test_only_what_follows_a_fault_is_run_again(bit, rerun, monkeypatch):
 
     def passes(count):
         inputs_seen.clear()
-        faults = some_faults(model, ALIKE, outlast.BitFlip([bit]), count=count, match="body.3.weight")
-        outlast.replay(model, ALIKE[:1], faults, task=outlast.Detection(decode=after_nms), jobs=SERIAL)
+        faults = some_faults(model, UNLIKE, outlast.BitFlip([bit]), count=count, match="body.3.weight")
+        outlast.replay(model, UNLIKE, faults, task=outlast.Detection(decode=after_nms), jobs=SERIAL)
         return list(inputs_seen)
 
     monkeypatch.setattr(nn.Conv2d, "forward", lambda own, x: inputs_seen.append(x.shape[1]) or plain(own, x))
     few, many = passes(4), passes(5)
-    assert many == few + rerun
+    assert sorted(many) == sorted(few + rerun * len(UNLIKE))
 
 
 def test_a_report_draws_the_worst_faults_and_counts_each_kind(tmp_path):

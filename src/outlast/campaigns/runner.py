@@ -15,6 +15,7 @@ from outlast.campaigns.emulation import emulation
 from outlast.campaigns.graph.capture import Uncapturable
 from outlast.campaigns.graph.route import GraphRoute, rows_that_fit
 from outlast.campaigns.graph.trace import OperatorError
+from outlast.campaigns.graph.undecoded import to_record
 from outlast.campaigns.outcomes import (
     ALARMED,
     CHANGED,
@@ -45,8 +46,6 @@ from outlast.tasks.detection import Detection
 from outlast.tasks.generation import Generation
 
 _BLOCK_BYTES = 2**27
-# Beside computing so many bytes for one image, the model's own Python costs nothing.
-_LARGE_PASS = 2**24
 
 
 class FastRoute(Protocol):
@@ -102,10 +101,7 @@ class Runner:
         self.graph: GraphRoute | None = None
         self.text: TextRoute | None = None
         self.fast: FastRoute | None = None
-        finds_boxes, has_sizes = isinstance(task, Detection), batches.has_sizes(workload.inputs)
         try:
-            if has_sizes or (finds_boxes and self._model_copy.row_bytes > _LARGE_PASS):
-                raise Uncapturable("its images are too large or too varied to record")
             if plan.is_tiny:
                 raise Uncapturable("the job is too small to repay recording it")
             if isinstance(task, Generation):
@@ -117,25 +113,27 @@ class Runner:
             self._summed = None if has_detectors(workload.model) else set()
             input_bytes = sum(part[0].nbytes for part in batches.tensors(plan.workload.inputs))
             self.route, self.row_bytes = f"plain, because {refusal}", refusal.row_bytes or 16 * input_bytes
-            if finds_boxes and self._summed is not None:
+            if isinstance(task, Detection) and self._summed is not None:
                 self.fast, self.route = ResumedRoute(self._model_copy, workload, plan.memory), "resumed"
 
         self.listens = self._summed is None
 
         # Rows that all fit are run once, and shared by every task. Otherwise blocks come and go, and are kept
         # small enough to reuse one another's memory, since fresh pages cost as much as the arithmetic.
-        is_singly = isinstance(self.fast, ResumedRoute) or has_sizes
+        is_singly = isinstance(self.fast, ResumedRoute) or batches.has_sizes(workload.inputs)
         fitting = 1 if is_singly else rows_that_fit(self.row_bytes, plan.memory)
         self._keeps_all = len(plan.workload) <= fitting
         small = min(fitting, max(8, _BLOCK_BYTES // self.row_bytes))
         self.block_size = fitting if self._keeps_all or self.text else small
 
     def _follow_graph(self, plan: RunnerPlan) -> None:
+        workload = to_record(plan.workload, self._model_copy, plan.memory)
         traced = emulation(self._model_copy, plan.workload)
         self._summed = summed_sites(plan.workload)
         if self._summed is None and not (plan.sorts and traced is self._model_copy):
             raise Uncapturable("its detectors must see every pass")
-        self.graph, self._model_copy = GraphRoute(traced, plan.workload, plan.watched, plan.memory), traced
+        self.graph, self._model_copy = GraphRoute(traced, workload, plan.watched, plan.memory), traced
+        self._workload = workload
         self.fast, self.route, self.row_bytes = self.graph, "graph", self.graph.row_bytes
 
     def _follow_text(self, plan: RunnerPlan) -> None:
