@@ -22,7 +22,7 @@ def _int4():
 
 
 def _penalised():
-    model = T.LlamaForCausalLM(T.LlamaConfig(**_LLAMA))
+    model = MAKERS["sliding"]()
     model.generation_config.repetition_penalty = 1.5
     return model
 
@@ -49,15 +49,10 @@ def prompts(rows=4):
 
 @cache
 def built(name):
-    """A model that stops early on some of the prompts, and not on others."""
-    for seed in range(100):
-        with torch.random.fork_rng([]):
-            torch.manual_seed(seed)
-            model = MAKERS[name]().eval().requires_grad_(False)
-        lengths = sorted(map(len, generated(model, prompts())))
-        if 1 < lengths[0] < TOKENS == lengths[-2]:
-            return model
-    raise AssertionError
+    """Seeded so that it stops early on some of the prompts, and not on others."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed({"sliding": 4, "t5": 9, "penalised": 4}.get(name, 0))
+        return MAKERS[name]().eval().requires_grad_(False)
 
 
 def generated(model, x):

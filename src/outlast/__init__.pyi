@@ -74,6 +74,7 @@ from .tasks.classification import MultiLabel as MultiLabel
 from .tasks.classification import NextToken as NextToken
 from .tasks.classification import Segmentation as Segmentation
 from .tasks.detection import Detection as Detection
+from .tasks.generation import Generation as Generation
 from .tasks.regression import Regression as Regression
 from .tasks.several import Heads as Heads
 from .tasks.task import Task as Task

@@ -66,6 +66,10 @@ class WeightPatches:
         old = self._healthy[fault].view(self.stored.dtype)
         return Patch(self.stored, int(self.index[fault]), old, self.values[fault])
 
+    def index_of(self, fault: int) -> Tensor:
+        """The elements that one fault strikes."""
+        return self.index[slice(*self._bounds[fault : fault + 2])]
+
     def any_of(self, marked: Tensor) -> Tensor:
         """For each fault, whether any of its patches is marked."""
         if self.narrow:

@@ -31,9 +31,11 @@ class OutputFaults:
         self._rounds: dict[tuple[torch.device, torch.dtype], list[_OutputRound]] = {}
         nodes = nodes_of(model, target.name) if target.site == "node" else None
         self._axis = nodes.axis if nodes else None
-        self.source, self._passes = (
-            (nodes.layer, None) if nodes else outlet_of(model, target.site, target.name)
-        )
+        if nodes is None:
+            self.source, passes = outlet_of(model, target.site, target.name)
+        else:
+            self.source, passes = nodes.layer, None
+        self._passes = passes
         # A node's value is what leaves its activation function, so that is where it fails.
         self.outlet = nodes.followers[-1] if nodes and nodes.followers else self.source
         self._outlet_calls = sum(follower is self.outlet for follower in nodes.followers) if nodes else 0

@@ -19,6 +19,7 @@ from outlast.evaluation.model_copy import ModelCopy, checked_task
 from outlast.evaluation.subject import data_in_words, model_in_words
 from outlast.examples import as_data, named_task
 from outlast.faults.upsets import Upsets
+from outlast.faults.wear import TRANSIENT
 from outlast.hardening.method import Context
 from outlast.healing.rewriting import Reload
 from outlast.jobs.jobs import Jobs
@@ -36,6 +37,7 @@ from outlast.modules import evaluating, seeded
 from outlast.stats.estimate import Estimate
 from outlast.stats.rates import share_of
 from outlast.tasks.choice import Request, TaskLike
+from outlast.tasks.generation import Generation
 from outlast.tasks.task import DROP, Task
 
 # In floating-point operations: what putting a state in costs, and the most for its score and for a figure.
@@ -228,7 +230,7 @@ def _transient(
     found = assess(
         design.member,
         workload.inputs,
-        on="activations",
+        on=TRANSIENT if isinstance(workload.task, Generation) else "activations",
         task=workload.task,
         budget=pairs,
         seed=seed,

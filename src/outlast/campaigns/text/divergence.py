@@ -19,7 +19,9 @@ from outlast.faults.transients import in_rows
 from outlast.faults.words import computable
 from outlast.tasks.writing import ENDED, best
 
-_ROUNDING = 16  # Sums taken in another order differ by about so many epsilons of a vector's length.
+# One pass and many steps give a block's output vectors that differ by up to about so many epsilons of their
+# length. A fault that does no more can only break a tie.
+_ROUNDING = 64
 
 
 class Reach(NamedTuple):
@@ -167,11 +169,7 @@ class Divergence:
         """For each row, whether a stage's output is within rounding of the healthy one at every position."""
         if stage not in record or found[stage].ndim != 3 or self._passes.makes_extras(stage):
             return torch.zeros_like(rows, dtype=torch.bool)
-        faulty = computable(found[stage])
-        healthy = computable(record[stage][rows, -faulty.shape[1] :])
-        tolerance = _ROUNDING * torch.finfo(faulty.dtype).eps
-        is_still: Tensor = ((faulty - healthy).norm(dim=-1) <= tolerance * healthy.norm(dim=-1)).all(1)
-        return is_still
+        return _is_within_rounding(found[stage], record[stage][rows, -found[stage].shape[1] :])
 
     def _in_logits(self, trials: Sequence[Trial], rows: Tensor, record: Record) -> Tensor | None:
         """The answers under faults that each strike the logits of one step; None for any others."""
@@ -186,3 +184,22 @@ class Divergence:
             return None
         tokens = best(in_rows(name, hits, 0, logits))
         return record["answers"][rows].scatter(1, (starts - self.first)[:, None], tokens[:, None])
+
+
+def is_negligible(trial: Trial, record: Record) -> bool:
+    """Whether a fault in the cache stays within rounding, which takes no pass to tell."""
+    if (target := trial.strikes.target).site != "cache":
+        return False
+    (hits,) = hits_by_outlet([trial]).values()
+    part = record[target.name][trial.row].transpose(0, 1)
+    first, last = (int(end) // part[0].numel() for end in (hits["index"].min(), hits["index"].max()))
+    healthy = part[None, first : last + 1].flatten(2)
+    return bool(_is_within_rounding(in_rows(target.name, hits, first * part[0].numel(), healthy), healthy))
+
+
+def _is_within_rounding(faulty: Tensor, healthy: Tensor) -> Tensor:
+    """For each row of `[rows, positions, width]`. Narrow floats get no more leeway than float32 does."""
+    faulty, healthy = computable(faulty), computable(healthy)
+    tolerance = _ROUNDING * torch.finfo(faulty.dtype).eps
+    is_close: Tensor = (faulty - healthy).norm(dim=-1) <= tolerance * healthy.norm(dim=-1)
+    return is_close.all(1)

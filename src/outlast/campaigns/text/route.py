@@ -19,7 +19,7 @@ from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.protections import corrects, has_detectors
 from outlast.campaigns.strikes import Strikes, WeightPatches
-from outlast.campaigns.text.divergence import Divergence
+from outlast.campaigns.text.divergence import Divergence, is_negligible
 from outlast.campaigns.text.forced import ForcedPasses, Record
 from outlast.campaigns.text.trials import Trial, each_in_force
 from outlast.campaigns.workload import Workload
@@ -89,7 +89,8 @@ class TextRoute:
 
     def outputs_on(self, rows: Indices) -> Tensor:
         """The healthy answers to these rows. Each is always written beside the same others."""
-        return torch.stack([self._written(row // _HEALTHY_AT_ONCE)[row % _HEALTHY_AT_ONCE] for row in rows])
+        places = (divmod(row, _HEALTHY_AT_ONCE) for row in rows.tolist())
+        return torch.stack([self._written(number)[place] for number, place in places])
 
     def run(self, rows: Indices, fault_batches: Sequence[FaultBatch], outcomes: Outcomes) -> list[FaultBatch]:
         """Fill in the outcomes of pairs on a block of rows, and return those that it cannot follow."""
@@ -97,32 +98,38 @@ class TextRoute:
         for fault_batch in fault_batches:
             if self._can_follow(fault_batch.strikes):
                 (strikes,) = fault_batch.strikes
-                by_reach[self._divergence.reach(strikes), type(strikes)] += self._trials(
-                    fault_batch, outcomes
-                )
+                trials = self._trials(fault_batch, block.record, outcomes)
+                by_reach[self._divergence.reach(strikes), type(strikes)] += trials
             else:
                 left.append(fault_batch)
                 outcomes.record(fault_batch.pairs.ids, RAN_PLAINLY)
-        unfinished: dict[Any, list[tuple[int, Trial, Tensor]]] = defaultdict(list)
+        unfinished: dict[Any, list[tuple[Trial, Tensor]]] = defaultdict(list)
         for (reach, _), trials in by_reach.items():
             for batch in self._batches(trials):
                 answers = self._divergence.answers(batch, reach, block.workload.inputs, block.record)
-                lengths = (answers != ENDED).sum(1).tolist()
-                for trial, answer, length in zip(batch, answers, lengths, strict=True):
-                    if length and (self.finishes or answer.isnan().any()):
+                for trial, answer in zip(batch, answers, strict=True):
+                    if not (length := _length(answer)):
+                        continue
+                    if self.finishes or answer.isnan().any():
                         # A suspect needs only a step or two, and need not wait for one that comes later.
                         key = self._company(trial), 0 if self.finishes else length
-                        unfinished[key].append((length, trial, answer.nan_to_num(ENDED)))
-                    elif length:
+                        unfinished[key].append((trial, answer))
+                    else:
                         block.judge([trial], answer[None], outcomes)
         for waiting in unfinished.values():
-            waiting.sort(key=lambda each: each[0])
-            for part in batches.slices(len(waiting), self._most_rows):
-                _, batch, given = zip(*waiting[part], strict=True)
-                with self._model_copy.fresh(), each_in_force(model := self._model_copy.model, batch):
-                    answers = write(model, block.inputs(batch), self._tokens, torch.stack(given))
-                block.judge(batch, answers, outcomes)
+            self._write_on(sorted(waiting, key=lambda each: _length(each[1])), block, outcomes)
         return left
+
+    def _write_on(self, waiting: list[tuple[Trial, Tensor]], block: _Block, outcomes: Outcomes) -> None:
+        """Generate the rest of some answers, each under its own fault."""
+        model = self._model_copy.model
+        for part in batches.slices(len(waiting), self._most_rows):
+            trials, begun = zip(*waiting[part], strict=True)
+            with self._model_copy.fresh(), each_in_force(model, trials):
+                answers = write(
+                    model, block.inputs(trials), self._tokens, torch.stack(begun).nan_to_num(ENDED)
+                )
+            block.judge(trials, answers, outcomes)
 
     def _write_healthy(self, number: int) -> Tensor:
         rows = slice(number * _HEALTHY_AT_ONCE, (number + 1) * _HEALTHY_AT_ONCE)
@@ -149,7 +156,7 @@ class TextRoute:
         is_known = target.site != "node" and target.name in self._outlets
         return len(strikes) == 1 and is_known and not target.hits.uses("peaks")
 
-    def _trials(self, fault_batch: FaultBatch, outcomes: Outcomes) -> list[Trial]:
+    def _trials(self, fault_batch: FaultBatch, record: Record, outcomes: Outcomes) -> list[Trial]:
         """The live pairs, less those whose fault the model never meets, which are flagged."""
         (strikes,), pairs, divergence = fault_batch.strikes, fault_batch.pairs, self._divergence
         target, starts = strikes.target, torch.zeros_like(pairs.faults)
@@ -158,7 +165,6 @@ class TextRoute:
             if not self._model_copy.reads(target.name):  # Other rows may, and a change then proves it.
                 outcomes.record(pairs.ids, UNUSED)
         else:
-            assert self._block is not None
             group, what = self._outlets[target.name], f"the output of {target.name}"
             require_inside(what, group.first + group.size, target.hits)
             require_width(what, group.width, target.hits)
@@ -168,10 +174,11 @@ class TextRoute:
                 indices = (strikes.hits(fault)["index"] for fault in range(len(fault_batch.places)))
                 firsts = [each[each >= least].min(initial=group.first + group.size) for each in indices]
                 starts = starts.new_tensor(np.array(firsts) // group.columns)[pairs.faults]
-            is_met = starts < divergence.first + (self._block.record["answers"][pairs.rows] >= 0).sum(1)
+            is_met = starts < divergence.first + (record["answers"][pairs.rows] >= 0).sum(1)
         outcomes.record(pairs.ids[~is_met], UNUSED)
         columns = torch.stack([pairs.ids, pairs.rows, pairs.faults, starts], 1)[is_met].tolist()
-        return [Trial(place, row, strikes, fault, start) for place, row, fault, start in columns]
+        trials = (Trial(place, row, strikes, fault, start) for place, row, fault, start in columns)
+        return [each for each in trials if not is_negligible(each, record)]
 
     def _batches(self, trials: list[Trial]) -> Iterator[list[Trial]]:
         """Trials that start at about the same position. The rows of a fault in a weight stay together."""
@@ -212,3 +219,7 @@ class TextRoute:
                 inputs = batches.take(self._workload.inputs, torch.arange(rows) % len(self._workload))
                 self._workload.task.outline(self._model_copy.model, inputs)
         return found
+
+
+def _length(answer: Tensor) -> int:
+    return int((answer != ENDED).sum())
