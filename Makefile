@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/outlast lifetime
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(TESTS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

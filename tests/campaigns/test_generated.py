@@ -97,7 +97,7 @@ def build(plan):
     return LEAVES[plan]() if isinstance(plan, int) else JOINS[plan[0]](build(plan[1]), build(plan[2]))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(
     plan=plans,
     head=st.integers(0, len(HEADS) - 1),

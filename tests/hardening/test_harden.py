@@ -325,10 +325,10 @@ def test_rows_are_held_out_only_from_methods_that_read_them(methods, scored):
 
 
 def test_outputs_too_large_to_hold_are_refused_before_they_are_computed(monkeypatch):
-    monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda *_: 10**9)
+    monkeypatch.setattr("outlast.memory_limits.memory_limit", lambda *_: 10**8)
     language_model = nn.Sequential(nn.Embedding(10, 2), nn.Linear(2, 5000))
-    tokens = torch.zeros(2000, 64, dtype=torch.long)
-    with pytest.raises(outlast.InputError, match=r"outputs, to imitate would need about 6\.1 GB"):
+    tokens = torch.zeros(200, 64, dtype=torch.long)
+    with pytest.raises(outlast.InputError, match=r"outputs, to imitate would need about 614\.4 MB"):
         outlast.harden(language_model, tokens, DEAD, "resample", task="classification")
 
 
