@@ -2,9 +2,9 @@
 
     python benchmarks/generation.py TEXT [--model NAME] [--int4] [--on memory activations cache]
 
-TEXT is a file of prose, such as WikiText-2's test set, whose lines begin the prompts. The loop takes minutes,
-so it runs `--looped` of the faults: half at random, which give its speed, and half from those that changed a
-text, which test the outcomes harder. Times are processor seconds on one thread, and `replay`'s include set-up.
+TEXT is a file of prose, such as WikiText-2's test set, whose lines begin the prompts. The loop is slow, so it
+runs `--looped` of the faults: half at random, which give its speed, and half of those that changed a text,
+which test the outcomes harder. Times are processor seconds on one thread, and `replay`'s include set-up.
 """
 
 import argparse
@@ -84,11 +84,13 @@ def compare(model, x, on, options):
             seconds.append(time.process_time() - began)
         first.append(place.where(differs, -1).numpy())
     first, own, loop = np.array(first), found.first_change[looped], np.mean(seconds[: len(at_random)])
+    each, whether = ours / len(faults), ((first >= 0) == (own >= 0)).sum()
     print(
         f"{on}: {len(faults)} faults changed {found.changed.mean():.1%} of texts (route: {found.route}).\n"
-        f"  {ours / len(faults):.3f} s a fault, against {loop:.2f} s: {loop * len(faults) / ours:.1f} times as fast.\n"
-        f"  Of {first.size} texts the loop changed {(first >= 0).sum()} and replay {(own >= 0).sum()}; they agree "
-        f"on whether in {((first >= 0) == (own >= 0)).sum()}, and on where in {(first == own).sum()}."
+        f"  {each:.3f} s a fault, against {loop:.2f} s: {loop / each:.1f} times as fast.\n"
+        f"  Of {first.size} texts the loop changed {(first >= 0).sum()}, and replay {(own >= 0).sum()}. "
+        f"They agree on whether in {whether}, and on where in {(first == own).sum()}.",
+        flush=True,
     )
     if options.finish:
         began = time.process_time()

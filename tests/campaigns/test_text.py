@@ -3,7 +3,6 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from language_models import TOKENS, built, flipped, generated, listed, prompts
 
 import outlast
@@ -123,6 +122,7 @@ def test_weights_scales_and_the_cache_are_assessed_together():
     bits = outlast.inventory(model).groupby("kind").bits.sum()
     cache = 2 * 2 * 6 * 8 * 32  # Layers, keys and values, positions, width and bits.
     assert found.by_part.faults.to_dict() == {**bits[["weight", "scale", "zero_point"]], "cache": cache}
+    assert found.by_part.tried["cache"] > 20 * cache / found.by_part.faults.sum() + 1
     assert "SDC in cache" in found.overview().to_string()
 
 

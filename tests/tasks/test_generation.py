@@ -85,7 +85,7 @@ def test_one_command_reports_text_as_text(tmp_path):
     (tmp_path / "asked.csv").write_text(
         "prompt,answer\n<b>1</b> <b>2</b>,<b>7</b>\n<b>3</b>,<b>4</b> <b>4</b>\n"
     )
-    options = "--tokens 3 --bits 30 --match *ln_f.bias --budget 4 --workers 1".split()
+    options = ["--tokens", "3", "--bits", "30", "--match", "*ln_f.bias", "--budget", "4", "--workers", "1"]
     paths = [tmp_path / "asked.csv", "--model", tmp_path / "model", "--out", tmp_path / "out"]
     result = CliRunner().invoke(app, ["assess", *map(str, paths), *options])
     assert result.exit_code == 0, result.output

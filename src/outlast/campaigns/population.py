@@ -39,7 +39,9 @@ class Population:
     def survey(self) -> Survey:
         """An empty survey of the strata. It starts out suspicious of the top bit of an exponent."""
         families = np.unique(self._widths * 128 + self.bit, return_inverse=True)[1]
-        return Survey(self.sizes, families, np.where(self.bit == self._widths - 2, 0.25, 1e-4))
+        guess = np.where(self.bit == self._widths - 2, 0.25, 1e-4)
+        in_cache = np.array([group.site == "cache" for group in self.groups], int)[self.owner]
+        return Survey(self.sizes, families, guess, in_cache if 0 < in_cache.mean() < 1 else None)
 
     def draw(self, strata: Integers, rng: np.random.Generator) -> Schedule:
         """A random fault from each of these strata."""

@@ -24,7 +24,7 @@ def stream_and_test(
 ) -> tuple[Dataset, Dataset]:
     """The rows to serve, which with no `model` also train the members, and the rows to score on."""
     whole = _as_dataset(data, model, task)
-    if whole.targets is None and task != "generation":  # Its targets are the healthy model's texts.
+    if whole.targets is None and (task or whole.named_task) != "generation":  # Healthy texts will do.
         raise InputError("A life is measured against true targets, and the data has none.")
     if stream is not None:
         if not (isinstance(data, _NAMED) and isinstance(stream, _NAMED)):  # Arrays have no names to match.

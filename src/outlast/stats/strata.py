@@ -17,6 +17,7 @@ type Integers = NDArray[np.int64]
 # How each round is split. The part that follows size alone caps the weight of a draw, and with it what a
 # stratum without events may hide. The even part gives small strata intervals of their own.
 _BY_SIZE, _EVENLY, _BY_RISK = 0.6, 0.05, 0.35
+_SET_APART = 0.2
 # A stratum's own rate outweighs its family's after this many draws, and a family's outweighs the guess.
 _TRUST = 8
 _FIRST_ROUND, _LARGEST_ROUND = 1024, 2**20
@@ -29,11 +30,15 @@ class Survey:
 
     A draw weighs its stratum's share of the population over its share of that round, which was settled before
     the round was drawn. Strata of one family are expected to be alike, at first near `guess`. Neither
-    expectation affects anything but how quickly the intervals narrow.
+    expectation affects anything but how quickly the intervals narrow. Strata that are marked `apart` get
+    enough draws for a rate of their own, however small they are.
     """
 
-    def __init__(self, sizes: Integers, families: Integers, guess: Floats) -> None:
+    def __init__(
+        self, sizes: Integers, families: Integers, guess: Floats, apart: Integers | None = None
+    ) -> None:
         self._shares, self._families, self._guess = sizes / sizes.sum(), families, guess
+        self._apart = None if apart is None else sizes * apart / (sizes @ apart)
         self.draws = np.zeros_like(sizes)
         self._weights = self._heaviest = np.ones(len(sizes))
         self._w, self._ww = np.zeros((2, len(sizes)))
@@ -44,6 +49,8 @@ class Survey:
         """The strata of a round of `count` draws, aimed at narrowing the interval of `outcome`."""
         risk = self._shares * np.sqrt(self.expected(outcome))
         chances = _BY_SIZE * self._shares + _EVENLY / len(risk) + _BY_RISK * risk / risk.sum()
+        if self._apart is not None:
+            chances = (1 - _SET_APART) * chances + _SET_APART * self._apart
         self._weights = self._shares / chances
         self._heaviest = self._weights if self.is_census else np.maximum(self._heaviest, self._weights)
         self.is_census = False

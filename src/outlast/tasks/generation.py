@@ -75,9 +75,11 @@ class Generation(Task):
         return self._fails(faulty, healthy, self.check)
 
     def differences(self, healthy: Tensor, faulty: Tensor) -> Tensor:
-        """The first token that differs, counted from 1, and whether only the faulty text loops."""
+        """The first token that differs, counted from 1, and whether the faulty text has a loop of its own."""
         differs, first = (healthy != faulty).max(1)
-        return torch.stack([differs * (first + 1), loops(faulty) & ~loops(healthy)], 1)
+        last = faulty.gather(1, (faulty != ENDED).sum(1, keepdim=True).clamp(min=1) - 1)
+        is_old = loops(healthy) & (healthy == last).any(1)  # A small model loops by itself.
+        return torch.stack([differs * (first + 1), loops(faulty) & ~is_old], 1)
 
     def shown(self, inputs: Batch, healthy: Tensor, faulty: Tensor) -> dict[str, str | bytes]:
         first, is_looping = self.differences(healthy, faulty)[0].tolist()
@@ -87,11 +89,9 @@ class Generation(Task):
         prompt = inputs.get("input_ids") if isinstance(inputs, dict) else inputs
         if isinstance(inputs, dict) and prompt is not None and "attention_mask" in inputs:
             prompt = prompt.where(inputs["attention_mask"] != 0, ENDED)
-        return {
-            **({"Prompt": self.text(prompt[0])} if are_tokens(prompt) else {}),
-            "Healthy": self.text(healthy[0]),
-            f"With the fault: differs from token {first}{ending}": self.text(faulty[0]),
-        }
+        cells = {"Prompt": prompt} if are_tokens(prompt) else {}
+        cells |= {"Healthy": healthy, f"With the fault: differs from token {first}{ending}": faulty}
+        return {heading: self.text(tokens[0]).replace("\n", "↵") for heading, tokens in cells.items()}
 
     def errors(self, answers: Tensor, targets: Tensor) -> Tensor:
         """A target's text is what counts: a tokenizer may split it otherwise than the model does."""
