@@ -1,20 +1,23 @@
 """Pretrained models on chips with stuck cells and bits: python benchmarks/compensation.py DATA [--rows ...].
 
 DATA holds imagenet/ (an image of each class, in order, cropped to 224), sst2-train.tsv, sst2-dev.tsv,
-wikitext2-valid.txt and wikitext2-test.txt. It needs timm, transformers and torchao. Times are CPU seconds on
-one thread. `retrain` and `healer` get the time that `compensate` took, and may write any value into a cell.
+wikitext2-valid.txt and wikitext2-test.txt; and for resnet20, what published.py takes. It needs timm,
+transformers and torchao. Times are CPU seconds on one thread. `retrain` and `healer` get the time that
+`compensate` took, and may write any value into a cell.
 """
 
 import argparse
 import time
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import published
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 
 import outlast
@@ -40,6 +43,10 @@ class Workload(NamedTuple):
     score: object
 
 
+def top_1(x, y, batch, model):
+    return 100 * float((torch.cat([model(part).argmax(1) for part in x.split(batch)]) == y).float().mean())
+
+
 def resnet18(data, every):
     import timm
 
@@ -51,11 +58,22 @@ def resnet18(data, every):
         return ((pixels - torch.tensor(settings["mean"])) / torch.tensor(settings["std"])).permute(0, 3, 1, 2)
 
     x, y = images(paths[1 :: 2 * every]), torch.arange(len(paths))[1 :: 2 * every]
+    return Workload(model.eval(), outlast.Classification(), images(paths[::4]), partial(top_1, x, y, 8))
 
-    def accuracy(model):
-        return 100 * float((torch.cat([model(part).argmax(1) for part in x.split(8)]) == y).float().mean())
 
-    return Workload(model.eval(), outlast.Classification(), images(paths[::4]), accuracy)
+def resnet20(data, every):
+    model, cifar = published.ResNet20(), np.load(data / "cifar10.npz")
+    model.load_state_dict(load_file(data / "resnet20" / "weights.safetensors"))
+    x, y = (
+        (torch.from_numpy(cifar["x"]) / 255 - published.MEAN) / published.DEVIATION,
+        torch.from_numpy(cifar["y"]),
+    )
+    return Workload(
+        model.eval(),
+        outlast.Classification(),
+        x[::8],
+        partial(top_1, x[1 :: 2 * every], y[1 :: 2 * every], 50),
+    )
 
 
 def distilbert(data, every):
@@ -95,9 +113,9 @@ def distilgpt2(data, every):
     return Workload(model.eval(), outlast.NextToken(), {"input_ids": pieces("valid", 96)}, perplexity)
 
 
-@cache
+@lru_cache(1)
 def workload(name, data, every):
-    return {"resnet18": resnet18, "distilbert": distilbert, "distilgpt2": distilgpt2}[name](data, every)
+    return {each.__name__: each for each in (resnet18, resnet20, distilbert, distilgpt2)}[name](data, every)
 
 
 def in_int8(model):
@@ -169,6 +187,7 @@ def measure(row, options):
         with torch.no_grad():
             print(f"{name}, healthy: {work.score(work.model):.2f}", flush=True)
     held, wear = on_chip(work.model, name, kind, float(fraction))
+    inputs = batches.take(work.calibration, slice(None, None, options.thin))
     # Codes do not learn.
     methods = [
         each
@@ -179,7 +198,7 @@ def measure(row, options):
         chip, budget = wear.sample(held, seed=seed), options.seconds
         for method in methods:
             model, start = copied(held), time.process_time()
-            METHODS[method](model, Context(chip, 0, work.calibration, None, work.task), budget)
+            METHODS[method](model, Context(chip, 0, inputs, None, work.task), budget)
             seconds = time.process_time() - start
             budget = seconds if method == "compensate" else budget
             with torch.no_grad(), outlast.damage(model.eval(), chip), showing(model, Tiles.forward):
@@ -195,6 +214,7 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=["healthy", *METHODS], default=["healthy", *METHODS])
     parser.add_argument("--chips", nargs="+", type=int, default=range(5), help="Their seeds.")
     parser.add_argument("--every", type=int, default=1, help="Score on one test row in so many.")
+    parser.add_argument("--thin", type=int, default=1, help="Calibrate on one row in so many.")
     parser.add_argument("--seconds", type=float, default=60, help="For training, if compensate is not run.")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -163,6 +163,8 @@ def test_what_cannot_be_mapped_is_named():
     analog = Crossbar().map(model, exclude="1")
     with pytest.raises(InputError, match="already"):
         Crossbar().map(analog)
+    with pytest.raises(InputError, match="has codes"):
+        Crossbar().map(hardened(model[0], "secded", Wear("bitflip"), None))
     with pytest.raises(InputError, match="no linear or convolution"):
         Crossbar().map(nn.Embedding(3, 3))
     with pytest.raises(InputError, match="have no bits"):

@@ -19,6 +19,7 @@ from outlast.faults.sites import sites_of
 from outlast.hardening.compensation.products import Products
 from outlast.hardening.compensation.runs import Runs, StuckBits
 from outlast.hardening.method import Context
+from outlast.hardening.methods import candidates
 from outlast.modules import seeded
 
 
@@ -147,6 +148,7 @@ def test_deployed_forms_do_better_than_their_nearest_codes(quantised):
         error(each, chip, x, healthy) for each in (model, nearest, hardened(model, "compensate", chip, x))
     ]
     assert errors[0] > 2 * errors[1] > 20 * errors[2]
+    assert (outlast.Compensate(),) in candidates(model, Context(chip, 0, x, None, None))
 
 
 def test_a_layer_that_runs_twice_is_solved_for_both():
@@ -167,6 +169,16 @@ def test_a_later_layer_makes_up_for_an_earlier_one():
     assert (
         error(hardened(model, "compensate", chip, x), chip, x, healthy) < error(model, chip, x, healthy) / 100
     )
+
+
+def test_a_value_beyond_the_range_does_not_move_the_saturated_weights():
+    with seeded(0):
+        model, x = nn.Linear(24, 6), correlated(300, 24)
+    faults = outlast.Mixture({outlast.Stuck(2): 1, outlast.Saturated(): 3})
+    chip = Wear(faults, when=Exactly(12)).sample(model)
+    mended, failed = hardened(model, "compensate", chip, x), torch.tensor(chip.failures["index"])
+    with damage(model, chip), damage(mended, chip):
+        assert torch.equal(mended.weight.take(failed), model.weight.take(failed))
 
 
 def test_an_error_in_a_pass_is_raised_and_leaves_no_thread():

@@ -55,6 +55,8 @@ class Crossbar:
             raise InputError(f"Expected a torch.nn.Module to map; got {type(model).__name__}.")
         if tiles_of(model):
             raise InputError("The model is on a crossbar already. Map the one that it was made from.")
+        if any(type(vars(each).get("forward")).__module__.startswith("outlast.") for each in model.modules()):
+            raise InputError("The model has codes, guards or checks. Map the plain model, and harden that.")
         with torch.inference_mode(False):
             model = copied(model)
             for holders in _weights(model, [exclude] if isinstance(exclude, str) else exclude):

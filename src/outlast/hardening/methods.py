@@ -21,6 +21,7 @@ from outlast.hardening.checks import CheckActivations as CheckActivations
 from outlast.hardening.checksum import Checksum as Checksum
 from outlast.hardening.codes import Secded, SpareBits, has_spare_bits
 from outlast.hardening.compensation.compensate import Compensate
+from outlast.hardening.compensation.holder import Holder
 from outlast.hardening.cyclic import Code
 from outlast.hardening.detectors import renew_detectors
 from outlast.hardening.guards import GuardActivations, GuardWeights, can_be_guarded
@@ -45,7 +46,7 @@ def applied(model: nn.Module, recipe: Recipe, context: Context) -> nn.Module:
         model = copied(model)
         for method in recipe:
             method.apply(model, context)
-            for tiles in tiles_of(model).values():
+            for tiles in tiles_of(model).values() if method.learns else ():
                 tiles.round()
             renew_detectors(model)
     model.zero_grad()
@@ -91,6 +92,15 @@ def checked_context(model: nn.Module, context: Context) -> Context:
 
 def candidates(model: nn.Module, context: Context) -> list[Recipe]:
     """The recipes that could help against the mission's failures at little storage, simplest first."""
+    stuck = _stuck_weights(model, context)
+    compensating: list[Recipe] = [(Compensate(),)] if stuck else []
+    out_of_reach = [each for each in stuck if each.site.kind == "cell" or each.site.write_back]
+    if (
+        out_of_reach
+        and isinstance(context.wear, Schedule)
+        and sum(len(each.hits) for each in out_of_reach) == len(context.wear)
+    ):
+        return compensating  # Nothing else can write such memory.
     failures = _typical_failures(model, context.wear)
     hits, in_weights = as_hits(failures), failures["site"] == SITES.index("weight")
     in_bits = (hits["flip"] | hits["hold"]) != 0
@@ -100,14 +110,11 @@ def candidates(model: nn.Module, context: Context) -> list[Recipe]:
     if (unbounded & in_weights).any() and any(map(can_be_guarded, context.sites(model))):
         guards += (GuardWeights(),)
     guards += (GuardActivations(),) if (unbounded & ~in_weights).any() else ()
-    recipes: list[Recipe] = [guards] if guards else []
-    if isinstance(context.wear, Schedule) and _can_compensate(model, context):
-        recipes.append((Compensate(),))
-        if tiles_of(model) or sum(map(torch.numel, context.parameters(model).values())) > _MOST_RETRAINED:
-            return [*_coded(model, context, guards), *recipes] if in_bits.all() else recipes
+    recipes = [guards, *compensating] if guards else compensating
     if in_bits.all():
         return [*_coded(model, context, guards), *recipes] if in_weights.any() else recipes
-    if not (context.task.learns and context.parameters(model)):
+    parameters = sum(each.numel() for each in context.parameters(model).values())
+    if not parameters or (compensating and parameters > _MOST_RETRAINED):
         return recipes
     if isinstance(context.wear, Schedule):
         return [*recipes, (*guards, Retrain())]
@@ -115,10 +122,11 @@ def candidates(model: nn.Module, context: Context) -> list[Recipe]:
     return [*recipes, *((*guards, Resample(clip)) for clip in clips)]
 
 
-def _can_compensate(model: nn.Module, context: Context) -> bool:
-    """Whether the chosen layers have stuck weights, or a crossbar, and no code or guard."""
-    holders = {} if stores_of(model) else Compensate().holders(model, context)
-    return any(holder.is_weight for holder in holders.values())
+def _stuck_weights(model: nn.Module, context: Context) -> list[Holder]:
+    """Those that `compensate` could write around, if the failures are one chip's."""
+    if isinstance(context.wear, Wear) or stores_of(model):
+        return []
+    return [holder for holder in Compensate().holders(model, context).values() if holder.is_weight]
 
 
 def _coded(model: nn.Module, context: Context, guards: Recipe) -> list[Recipe]:

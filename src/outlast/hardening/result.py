@@ -137,7 +137,8 @@ class Hardening(Result):
         if any(isinstance(method, Compensate) for method in self.methods):
             notes.append(
                 "compensate had the clean weights and an exact map of the faults. It suits this chip alone, "
-                "and takes every write to a sound part to be exact."
+                "and takes every write to a sound part to be exact. Outside linear and convolution layers, "
+                "each number only gets the nearest value that it can hold."
             )
         if any(not method.learns for method in self.methods):
             notes.append(

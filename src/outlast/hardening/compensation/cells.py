@@ -41,8 +41,8 @@ class InCells(Holder):
     def show(self) -> None:
         self.stored.copy_(self.tiles())
 
-    def finish(self, clean: Tensor | None) -> None:
-        assert clean is not None
+    def finish(self, clean: Tensor) -> None:
+        self.tiles.round()
         self.tiles.remember(clean)
 
     def _outputs(self, product: Product) -> slice | None:

@@ -38,8 +38,9 @@ class Holder(ABC):
     def show(self) -> None:  # noqa: B027
         """Have `stored` be what the chip computes with, after a write."""
 
-    def finish(self, clean: Tensor | None) -> None:  # noqa: B027
-        """After the last write."""
+    @abstractmethod
+    def finish(self, clean: Tensor) -> None:
+        """After the last write to a weight, which `stored` was `clean` before."""
 
 
 def read_back(site: Site, hits: Hits, written: int) -> Tensor:

@@ -33,7 +33,7 @@ def mend(model: nn.Module, holders: dict[str, Holder], task: Task, parts: Sequen
     """Write the best values into a model's holders."""
 
     def run(subject: nn.Module, batch: Batch) -> None:
-        task.run(subject, batches.each(torch.clone, batch))
+        task.outline(subject, batches.each(torch.clone, batch))
 
     with ExitStack() as undo:
         shown = {each.tiles: each.stored for each in holders.values() if isinstance(each, InCells)}

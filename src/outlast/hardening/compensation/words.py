@@ -40,6 +40,12 @@ class InWords(Holder):
         wanted = self._numbers(index)
         write_nearest(_Words(self, index, wanted.new_zeros(()), wanted.new_ones(()), []), wanted)
 
+    def finish(self, clean: Tensor) -> None:
+        if self.number.is_native and self.stored.is_floating_point():
+            # What is stored in a lost number is never read, and must not raise the range.
+            lost = torch.tensor(self.hits["index"][self.hits["gain"] == 0], device=self.stored.device)
+            self.stored.data.put_(lost, self.stored.take(lost).nan_to_num().clamp(*self.limits))
+
     @cached_property
     def limits(self) -> tuple[float, float]:
         """The least and the most that a free number may be."""
