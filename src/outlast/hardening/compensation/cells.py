@@ -33,9 +33,8 @@ class InCells(Holder):
         return self._cells(outputs)
 
     def write_nearest(self) -> None:
-        write_nearest(
-            self._cells(slice(0, len(self.tiles.gain))), self.tiles.as_matrix(self.stored)[None].float()
-        )
+        matrix = self.tiles.as_matrix(self.stored).float()
+        write_nearest(self._cells(slice(0, matrix.shape[1])), matrix[None])
         self.show()
 
     def show(self) -> None:
@@ -74,10 +73,8 @@ class _Cells(Memory):
             shares = _as_matrix(wanted / (self._gain * tiles.reach))
             self._route(shares, _as_matrix((harm * self._gain**2).expand_as(wanted)))
         self._places, self._signs = (each[:, outputs] for each in tiles.placement())
-        one, other = (
-            _in_groups(end.take(self._places) * self._signs, len(wanted)) for end in (self._low, self._high)
-        )
-        self._ends = one.minimum(other).contiguous(), one.maximum(other).contiguous()
+        one, other = (end.take(self._places) * self._signs for end in (self._low, self._high))
+        self._ends = [_in_groups(end, len(wanted)) for end in (one.minimum(other), one.maximum(other))]
 
     def bounds(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
         # A Newton step for each gain: clipped weights pull it up, and pinned ones and rounding pull it down.
@@ -91,9 +88,8 @@ class _Cells(Memory):
         return self._ends[0] * self._gain, self._ends[1] * self._gain
 
     def write(self, weights: Tensor) -> None:
-        by_place = torch.empty_like(self._low).put_(
-            self._places, _as_matrix(weights / self._gain) * self._signs
-        )
+        values = _as_matrix(weights / self._gain) * self._signs
+        by_place = torch.empty_like(self._low).put_(self._places, values)
         self._tiles.write(by_place[:, self._outputs], self._least, self._outputs)
         self._tiles.gain.data[self._outputs] = self._gain.flatten()
 
@@ -123,4 +119,4 @@ def _as_matrix(weights: Tensor) -> Tensor:
 
 
 def _in_groups(matrix: Tensor, groups: int) -> Tensor:
-    return matrix.unflatten(1, (groups, -1)).transpose(0, 1)
+    return matrix.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()

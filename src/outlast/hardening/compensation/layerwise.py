@@ -47,12 +47,12 @@ def mend(model: nn.Module, holders: dict[str, Holder], task: Task, parts: Sequen
         solved = {product.origin.name for product, _ in uses}
         for name in [name for name in holders if name not in solved]:
             holders[name].write_nearest()
-        pairs = [
-            (Pass(partial(run, healthy, part), clean), Pass(partial(run, model, part), stored))
+        passes = [
+            undo.enter_context(closing(Pass(partial(run, subject, part), watched)))
             for part in parts
+            for subject, watched in ((healthy, clean), (model, stored))
         ]
-        for each in (each for pair in pairs for each in pair):
-            undo.enter_context(closing(each))
+        pairs = list(zip(passes[::2], passes[1::2], strict=True))
         for product, recurs in uses:
             holder, weights = holders[product.origin.name], product.weights(clean[product.origin.name])
             moments = _moments(product, weights, pairs, recurs)
@@ -70,10 +70,8 @@ def _twin(model: nn.Module, stored: dict[str, Tensor]) -> tuple[nn.Module, dict[
     memo: dict[int, Any] = {id(tiles): tiles for tiles in tiles_of(model).values()}
     twin = copied(model, memo)
     sites = sites_of(twin)
-    return twin, {
-        name: memo[id(each)] if sites[name].kind == "cell" else sites[name].tensor
-        for name, each in stored.items()
-    }
+    shown = {name: memo[id(each)] for name, each in stored.items() if sites[name].kind == "cell"}
+    return twin, {name: sites[name].tensor for name in stored} | shown
 
 
 def _uses(
@@ -92,19 +90,16 @@ def _uses(
     by_name = defaultdict(list)
     for product in firsts.values():
         by_name[product.origin.name].append(product)
-    fit = {
-        name for name, own in by_name.items() if holders[name].is_covered_by(own)
-    } - products.read_otherwise
+    covered = {name for name, own in by_name.items() if holders[name].is_covered_by(own)}
+    fit = covered - products.read_otherwise
     return [(product, counts[key] > 1) for key, product in firsts.items() if product.origin.name in fit]
 
 
 def _moments(product: Product, weights: Tensor, pairs: Sequence[Pair], recurs: bool) -> Moments:
     groups, inputs, _ = weights.shape
     require_memory(f"the moments of {product.origin.name}", 16 * groups * inputs**2)
-    moments, most = (
-        Moments(weights),
-        math.ceil(max(_SAMPLES_PER_INPUT * inputs, _FEWEST_SAMPLES) / len(pairs)),
-    )
+    moments = Moments(weights)
+    most = math.ceil(max(_SAMPLES_PER_INPUT * inputs, _FEWEST_SAMPLES) / len(pairs))
     for seed, pair in enumerate(pairs):
         for healthy, mended in _meetings(pair, product.key, recurs):
             moments.add(healthy.samples(most, seed), mended.samples(most, seed))

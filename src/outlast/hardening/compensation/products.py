@@ -68,9 +68,8 @@ class Product:
     def index(self, stored: Tensor) -> Tensor:
         """The row-major place of each of those in the stored tensor."""
         places = torch.empty_like(stored, dtype=torch.long, device="cpu")  # In its layout, which views need.
-        return self._in_groups(
-            self.origin.moves(places.copy_(torch.arange(stored.numel()).view(stored.shape)))
-        )
+        places.copy_(torch.arange(stored.numel()).view(stored.shape))
+        return self._in_groups(self.origin.moves(places))
 
     def samples(self, most: int, seed: int) -> Tensor:
         """`[groups, samples, inputs]`: what the weights meet, at up to so many random positions."""
@@ -78,9 +77,8 @@ class Product:
         if window := self.window:
             groups, axes = window.groups, 1 + len(window.size)
             inputs = F.pad(inputs, [each for each in reversed(window.padding) for _ in range(2)])
-            for axis, (size, stride, gap) in enumerate(
-                zip(window.size, window.stride, window.dilation, strict=True)
-            ):
+            sliding = zip(window.size, window.stride, window.dilation, strict=True)
+            for axis, (size, stride, gap) in enumerate(sliding):
                 inputs = inputs.unfold(2 + axis, gap * (size - 1) + 1, stride)[..., ::gap]
             inputs = inputs.movedim(1, axes)
         positions = inputs.shape[:-axes]
@@ -116,16 +114,12 @@ class Products(TorchDispatchMode):
         if name in _PRODUCTS and (product := self._product(name, args)) and len(read) == 1:
             self._meet(product)
             place, origin = _PRODUCTS[name] + 1, product.origin
-            return operator(
-                *args[:place], origin.values(self._stored[origin.name]), *args[place + 1 :], **kwargs
-            )
+            weight = origin.values(self._stored[origin.name])
+            return operator(*args[:place], weight, *args[place + 1 :], **kwargs)
         result = operator(*args, **kwargs)
         moves = operator.is_view or name in _RESHAPES
-        if (
-            len(read) == 1
-            and read[0] is args[0]
-            and (moves or (name in _AFFINE and result.shape == args[0].shape))
-        ):
+        keeps_numbers = moves or (name in _AFFINE and result.shape == read[0].shape)
+        if keeps_numbers and len(read) == 1 and read[0] is args[0]:
             self._follow(result, self._origins[args[0]], _bound(operator, args[1:], kwargs), moves)
         else:
             self.read_otherwise.update(self._origins[each].name for each in read)
@@ -164,10 +158,8 @@ def unpacking(model: nn.Module, stored: Mapping[str, Tensor]) -> Iterator[None]:
         if weight.ndim == 2:
             F.linear(inputs, weight)
         else:
-            sliding = layer.stride, layer.padding, layer.dilation
-            torch.convolution(
-                inputs, weight, None, *sliding, layer.transposed, layer.output_padding, layer.groups
-            )
+            sliding = layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding
+            torch.convolution(inputs, weight, None, *sliding, layer.groups)
 
     sites = sites_of(model)
     with ExitStack() as undo:
