@@ -11,7 +11,7 @@ from torch import nn
 from outlast.errors import listing, require_choice
 from outlast.missions.budget import Budget
 from outlast.missions.requirement import Requirement
-from outlast.missions.wording import as_count, as_duration, as_share
+from outlast.missions.wording import as_count, as_duration, as_share, rounded
 from outlast.report.result import Result
 from outlast.stats.estimate import Estimate
 
@@ -146,7 +146,7 @@ class Mission(Result):
                 "longest interval": as_duration(each.longest_interval) if each.longest_interval else "none",
                 "storage": decimal(each.storage_bytes)
                 + f" + {decimal(each.safe_bytes)} safe" * bool(each.safe_bytes),
-                "time": f"{1000 * each.seconds:.3g} ms",
+                "time": f"{rounded(1000 * each.seconds)} ms",
             }
             for name, each in self.verdicts.items()
         )

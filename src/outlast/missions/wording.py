@@ -11,12 +11,12 @@ _UNITS = {"years": 8760, "days": 24, "hours": 1, "minutes": 1 / 60, "seconds": 1
 def as_duration(hours: float) -> str:
     """In the largest unit of which it holds two."""
     unit = next((name for name, length in _UNITS.items() if hours >= 2 * length), "seconds")
-    return f"{_rounded(hours / _UNITS[unit])} {unit}"
+    return f"{rounded(hours / _UNITS[unit])} {unit}"
 
 
 def as_count(figure: Estimate) -> str:
     """With its interval, if that has any width."""
-    return _with_interval(*map(_rounded, astuple(figure)))
+    return _with_interval(*map(rounded, astuple(figure)))
 
 
 def as_share(figure: Estimate) -> str:
@@ -27,7 +27,8 @@ def as_share(figure: Estimate) -> str:
     )
 
 
-def _rounded(number: float) -> str:
+def rounded(number: float) -> str:
+    """To three digits, with no exponent if it is large."""
     return f"{float(f'{number:.3g}'):,.10g}"
 
 
