@@ -31,6 +31,19 @@ class Reach(NamedTuple):
     head: bool
 
 
+class _Batch(NamedTuple):
+    """Some `trials` and their `rows`, in a block that has these `inputs` and this healthy `record`."""
+
+    trials: Sequence[Trial]
+    rows: Tensor
+    inputs: Batch
+    record: Record
+
+    @property
+    def start(self) -> int:
+        return min(each.start for each in self.trials)
+
+
 class Divergence:
     """It studies the model on a few `inputs` and their `answers`, and refuses one that it cannot follow.
 
@@ -88,76 +101,63 @@ class Divergence:
         A NaN may have spread to earlier positions, as it does not in steps, so that token is only a suspect.
         """
         rows = torch.tensor([each.row for each in trials], device=record["answers"].device)
-        start = min(each.start for each in trials)
-        skipped = max(start - self.first, 0)
-        names = ("answers", "best", "hidden", "shortlist", "floor")
-        healthy = {name: record[name][rows, skipped:] for name in names}
-        answers = record["answers"][rows]
-        tokens = answers.clone()
-        if (
-            self._head
-            and reach == ((), True)
-            and (found := self._in_logits(trials, rows, record)) is not None
-        ):
-            tokens = found
-        else:
-            tokens[:, skipped:] = self._best(trials, reach, batches.take(inputs, rows), rows, record, healthy)
+        answers, batch = record["answers"][rows], _Batch(trials, rows, inputs, record)
+        tokens = self._in_logits(trials, rows, record) if self._head and reach == ((), True) else None
+        if tokens is None:
+            later = self._best(batch, reach)
+            tokens = torch.cat([answers[:, : -later.shape[1]], later], 1)
         steps = torch.arange(answers.shape[1], device=rows.device)
         is_reached = steps >= rows.new_tensor([each.start - self.first for each in trials])[:, None]
         has_left = differs(tokens, {"answers": answers, "best": record["best"][rows]}) & is_reached
         is_kept = (has_left.cumsum(1) <= has_left.long()) & has_left.any(1, keepdim=True)
         return tokens.where(has_left, answers).where(is_kept, ENDED)
 
-    def _best(
-        self,
-        trials: Sequence[Trial],
-        reach: Reach,
-        inputs: Batch,
-        rows: Tensor,
-        record: Record,
-        healthy: Record,
-    ) -> Tensor:
-        """The best tokens from the trials' start on."""
-        start, answers = min(each.start for each in trials), record["answers"][rows]
-        units = self._units(trials) if reach.head else {}
+    def _best(self, batch: _Batch, reach: Reach) -> Tensor:
+        """The best tokens from the batch's start on."""
+        units = self._units(batch.trials) if reach.head else {}
         head = self._head if reach.stages is not None and units is not None else None
-
-        def run(chosen: Tensor, known: Record, until: str | None) -> Record:
-            cached = {name: each[rows[chosen]] for name, each in record.items() if start and "cache." in name}
-            with each_in_force(self._model, [trials[place] for place in chosen.tolist()]):
-                return self._passes.run(
-                    batches.take(inputs, chosen), answers[chosen], start, cached, known, until
-                )
-
-        # The struck stages alone show for which rows all that follows is as it was.
-        moved, known = torch.arange(len(trials), device=rows.device), {}
-        if reach.stages:
-            earlier = self._order[: self._order.index(reach.stages[-1])]
-            known = {name: record[name][rows] for name in self._blocks if name in earlier}
-            found = run(moved, {name: known[name] for name in known.keys() - reach.stages}, reach.stages[-1])
-            is_still = torch.stack([self._is_still(name, found, record, rows) for name in reach.stages]).all(
-                0
-            )
-            moved = moved if reach.head and not head else moved[~is_still]
-            earlier = self._order[: self._order.index(reach.stages[0]) + 1]
-            known = {name: found[name][moved] for name in self._blocks if name in earlier}
-        elif reach.stages is not None:
-            known = {name: record[name][rows] for name in self._blocks}
-            moved = moved[:0] if head else moved
-
+        moved, known = self._screened(batch, reach, keeps_all=reach.head and not head)
+        names, skipped = ("answers", "best", "hidden", "shortlist", "floor"), max(batch.start - self.first, 0)
+        healthy = {name: batch.record[name][batch.rows, skipped:] for name in names}
         tokens, hidden = healthy["answers"].clone(), healthy["hidden"].clone()
         if len(moved) and not head:
-            tokens[moved] = best(run(moved, known, None)["logits"])
+            tokens[moved] = best(self._run(batch, moved, known, None)["logits"])
         elif len(moved):
-            hidden[moved] = run(moved, known, "hidden")["hidden"]
+            hidden[moved] = self._run(batch, moved, known, "hidden")["hidden"]
         if head and units:
-            for (patches, fault), own in rows_by_fault(trials).items():
+            for (patches, fault), own in rows_by_fault(batch.trials).items():
                 with patches.in_force(fault):
-                    chosen = rows.new_tensor(own)
-                    tokens[own] = head.best(hidden[own], batches.take(healthy, chosen), units[patches, fault])
+                    before = batches.take(healthy, moved.new_tensor(own))
+                    tokens[own] = head.best(hidden[own], before, units[patches, fault])
         elif head and len(moved):
             tokens[moved] = head.best(hidden[moved], batches.take(healthy, moved), None)
         return tokens
+
+    def _screened(self, batch: _Batch, reach: Reach, keeps_all: bool) -> tuple[Tensor, Record]:
+        """The trials that the struck stages alone show to have moved, and the blocks' outputs up to there."""
+        record, rows, stages = batch.record, batch.rows, reach.stages
+        everyone = torch.arange(len(rows), device=rows.device)
+        if stages is None:
+            return everyone, {}
+        if not stages:
+            moved = everyone if keeps_all else everyone[:0]
+            return moved, {name: record[name][rows[moved]] for name in self._blocks}
+        known = {name: record[name][rows] for name in self._blocks_up_to(stages[-1]) if name not in stages}
+        found = self._run(batch, everyone, known, stages[-1])
+        are_still = torch.stack([self._is_still(name, found, record, rows) for name in stages])
+        moved = everyone if keeps_all else everyone[~are_still.all(0)]
+        return moved, {name: found[name][moved] for name in self._blocks_up_to(stages[0])}
+
+    def _blocks_up_to(self, stage: str) -> list[str]:
+        return [name for name in self._order[: self._order.index(stage) + 1] if name in self._passes.blocks]
+
+    def _run(self, batch: _Batch, chosen: Tensor, known: Record, until: str | None) -> Record:
+        """A pass for some of a batch's trials, each under its own fault."""
+        rows, start = batch.rows[chosen], batch.start
+        cached = {name: each[rows] for name, each in batch.record.items() if start and "cache." in name}
+        inputs, answers = batches.take(batch.inputs, rows), batch.record["answers"][rows]
+        with each_in_force(self._model, [batch.trials[place] for place in chosen.tolist()]):
+            return self._passes.run(inputs, answers, start, cached, known, until)
 
     def _units(self, trials: Sequence[Trial]) -> dict[tuple[WeightPatches, int], Tensor] | None:
         """The tokens whose scores each fault in the head changes, if that can be told."""
