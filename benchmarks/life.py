@@ -1,4 +1,4 @@
-"""How long each strategy lasts: python benchmarks/life.py {dense,crossbar,cnn,spheres} [options]."""
+"""How long each strategy lasts: python benchmarks/life.py {dense,consensus,crossbar,cnn,spheres} [options]."""
 
 import argparse
 import time
@@ -9,7 +9,7 @@ import workloads
 from torch import nn
 
 import outlast
-from outlast import Backprop, Exactly, Frugal, Poisson, Strategy, Wear
+from outlast import Backprop, Consensus, Exactly, Frugal, Poisson, Strategy, Wear
 from outlast.files.embedded import spheres
 
 # Links fail at an even rate that reaches these shares after 3,000 batches of 64, and then go on.
@@ -42,32 +42,45 @@ class WithConsensus(Frugal):
 
 
 def dense(fault, seed):
-    def three(name, repair, *hardening):
-        return Strategy(name, 3, hardening=hardening, repair=repair)
-
     strategies = ["single", "tmr", "vote-3", "harden+tmr", "cold-spares-2", "cold-spares-17", "spare-cells-2"]
-    strategies += ["compensate", "heal-1", "heal-3", "frugal-3"]
+    strategies += ["paper-3", "heal-3", "frugal-3"]
     strategies += [
-        three("31 levels", Frugal(levels=31)),
-        three("31 levels, 803 kB", Frugal(levels=31, memory=803_000)),
-        three("31 levels, hardened", Frugal(levels=31), "harden"),
-        three("31 levels, consensus too", WithConsensus(levels=31)),
-        three("consensus alone", outlast.Consensus(Backprop(0.01, 0))),
+        Strategy("31 levels", 3, repair=Frugal(levels=31)),
+        Strategy("31 levels, 803 kB", 3, repair=Frugal(levels=31, memory=803_000)),
     ]
     return fashion([workloads.member(place) for place in range(3)], True, fault), strategies
 
 
+def digits(count, fault, seed):
+    """64-64-10 networks, all of whose links fail over 500 batches."""
+    trained = outlast.lifetime(count, "digits", strategies=["vote"], runs=1, seed=seed).model("vote")
+    wear = Wear(fault, when=Exactly(fraction=1))
+    return {"members": trained.members if count > 1 else trained, "data": "digits", "wear": wear}
+
+
+def consensus(fault, seed):
+    """Three members with the safe memory of one, or with none."""
+    strategies = [
+        "vote",
+        *(Strategy(f"consensus at {rate}", repair=Consensus(Backprop(rate, 0))) for rate in (0.01, 0.1, 1)),
+        "frugal",
+        Strategy("frugal with consensus", repair=WithConsensus()),
+    ]
+    return digits(3, fault, seed), strategies
+
+
 def crossbar(fault, seed):
-    """One member on pairs of 16 levels. A tenth of its cells have failed before service."""
-    analog = outlast.Crossbar(levels=16).map(workloads.member(0))
+    """One network on pairs of 16 levels. A tenth of its cells have failed before service."""
+    setting = digits(1, fault, seed)
+    analog = outlast.Crossbar(levels=16).map(setting["members"])
     chip = Wear(fault, "cells", Exactly(fraction=0.1)).sample(analog, seed=seed)
     strategies = [
         "single",
         Strategy("compensate once", 1, hardening=["compensate"]),
-        Strategy.named("compensate", repair=outlast.Recompensate(INPUTS // 20)),
-        *(Strategy.named(name, repair=Frugal(memory=53_000)) for name in ("frugal-1", "compensate+frugal-1")),
+        Strategy.named("compensate", repair=outlast.Recompensate(640)),
+        *(Strategy.named(name, repair=Frugal(memory=20_000)) for name in ("frugal-1", "compensate+frugal-1")),
     ]
-    return fashion(analog, True, fault) | {"chip": chip}, strategies
+    return setting | {"members": analog, "chip": chip}, strategies
 
 
 def cnn(fault, seed):
@@ -104,6 +117,7 @@ def eight_spheres(fault, seed):
 
 WORKLOADS = {
     "dense": (dense, ["stuck"]),
+    "consensus": (consensus, ["stuck"]),
     "crossbar": (crossbar, ["stuck"]),
     "cnn": (cnn, ["stuck"]),
     "spheres": (eight_spheres, ["dead"]),

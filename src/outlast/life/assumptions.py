@@ -9,7 +9,7 @@ from outlast.healing.anchored import Anchored
 from outlast.healing.consensus import Consensus
 from outlast.healing.frugal import Frugal
 from outlast.healing.readback import Recompensate
-from outlast.healing.rewriting import Reload, Vote
+from outlast.healing.rewriting import Reload, Rewriting, Vote
 from outlast.life.intervals import DEFAULT_REPAIRS
 from outlast.life.lives import Conditions, Lives
 
@@ -70,11 +70,12 @@ def assumptions(strategies: Mapping[str, Lives], settings: Conditions, checkpoin
 def presumed(lives: Lives) -> list[str]:
     """What must be true of the hardware, for a strategy to last as it did."""
     strategy, repair = lives.strategy, lives.strategy.repair
-    is_bounded = ", within their tensor's healthy range" * isinstance(repair, Anchored)
+    bounds = "within" if isinstance(repair, Anchored | Rewriting | None) else "also beyond"
     is_fine = isinstance(repair, Anchored) and not isinstance(repair, Frugal)
     clauses = {
         "that its safe memory never fails": lives.safe_bytes,
-        f"that weights can be rewritten in service{is_bounded}": repair or lives.scrub_every,
+        f"that weights can be rewritten in service, {bounds} their healthy range": repair
+        or lives.scrub_every,
         "that float weights take steps of any size": is_fine,
         "that the device can run a backward pass": isinstance(repair, Anchored | Consensus),
         "that writing and reading back finds every stuck cell": isinstance(repair, Recompensate),

@@ -23,7 +23,7 @@ from outlast.life.service import Service
 from outlast.life.serving import Serving
 from outlast.modules import is_altered
 
-_MOST_WEIGHTS, _MOST_RUNS = 2**19, 16  # So that a fleet and its optimiser stay in the cache.
+_MOST_WEIGHTS, _MOST_RUNS = 5 * 2**17, 16  # So that a fleet and its optimiser stay in the cache.
 # Between a fleet's Linear layers the networks have an axis of their own, which these take no notice of.
 _ANYWHERE = {
     nn.Sequential, nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU,

@@ -64,11 +64,9 @@ def is_for_the_chip(method: object) -> bool:
 def compensated(network: nn.Module, recipe: Recipe, service: Service) -> nn.Module:
     """The network as it is to be written to the service's chip."""
     assert service.chip is not None
+    context = Context(service.chip, 0, service.stream, None, service.scorer.task, seed=service.seed)
     with one_thread():
-        task = service.scorer.task.without_metric()
-        return applied(
-            network, recipe, Context(service.chip, 0, service.stream, None, task, seed=service.seed)
-        )
+        return applied(network, recipe, context) if Compensate().holders(network, context) else network
 
 
 class _Workshop:
