@@ -1,4 +1,4 @@
-"""How long each strategy lasts: python benchmarks/life.py {dense,consensus,crossbar,cnn,spheres} [options]."""
+"""How long each strategy lasts: python benchmarks/life.py WORKLOAD [options]."""
 
 import argparse
 import time

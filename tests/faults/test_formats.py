@@ -123,4 +123,4 @@ def test_interleaving_keeps_a_burst_correctable_in_any_format(name):
 def test_the_default_lifetime_of_codes_has_no_strategy_that_trains():
     model, x = built(next(iter(QUANTISED)))
     life = outlast.lifetime(model, (x, model(x).argmax(1)), stream=x, runs=1, horizon=9, jobs=SERIAL)
-    assert list(life.summary().index) == ["single", "tmr", "vote"]
+    assert list(life.summary().index) == ["single", "tmr", "vote", "spare-cells", "cold-spares"]

@@ -25,7 +25,7 @@ def past_the_spares(pool: Sequence[Schedule], components: int) -> Schedule:
     each failure strikes a component at random: the first schedule's, in their order, will do for those.
     """
     own, times = pool[0], np.sort(np.concatenate([each.failures["time"] for each in pool]))
-    late = times[(len(pool) - 1) * components :]
+    late = times[(len(pool) - 1) * components :][: len(own)]
     felt = own[np.argsort(own.failures["time"], kind="stable")[: len(late)]]
     felt.failures["time"] = late
     return felt
