@@ -70,24 +70,31 @@ def compare(model, x, on, options):
     is_transient = on in ("activations", "cache")
     if is_transient:  # One prompt to a fault.
         x = {name: each[:1] for name, each in x.items()}
+    healthy, seconds, first = generated(model, x, options.tokens), [], []
+
+    def loop_over(chosen):
+        for fault in chosen:
+            with outlast.damage(model, faults[[fault]]):
+                began = time.process_time()
+                differs, place = (generated(model, x, options.tokens) != healthy).max(1)
+                seconds.append(time.process_time() - began)
+            first.append(place.where(differs, -1).numpy())
+
+    # Before and after `replay`, in case the machine's speed drifts.
+    at_random = rng.permutation(len(faults))[: options.looped // 2]
+    loop_over(at_random[: len(at_random) // 2])
     began = time.process_time()
     found = outlast.replay(model, x, faults, task=task, jobs=jobs)
     ours = time.process_time() - began
-
-    harmful = rng.permutation(np.flatnonzero(found.changed.any(1)))[: options.looped // 2]
-    at_random = rng.permutation(len(faults))[: options.looped - len(harmful)]
-    healthy, seconds, first = generated(model, x, options.tokens), [], []
-    for fault in (looped := [*at_random, *harmful]):
-        with outlast.damage(model, faults[[fault]]):
-            began = time.process_time()
-            differs, place = (generated(model, x, options.tokens) != healthy).max(1)
-            seconds.append(time.process_time() - began)
-        first.append(place.where(differs, -1).numpy())
-    first, own, loop = np.array(first), found.first_change[looped], np.mean(seconds[: len(at_random)])
+    looped = [*at_random, *rng.permutation(np.flatnonzero(found.changed.any(1)))[: len(at_random)]]
+    loop_over(looped[len(first) :])
+    timed = seconds[: len(at_random)]
+    first, own, loop = np.array(first), found.first_change[looped], np.mean(timed)
     each, whether = ours / len(faults), ((first >= 0) == (own >= 0)).sum()
     print(
         f"{on}: {len(faults)} faults changed {found.changed.mean():.1%} of texts (route: {found.route}).\n"
-        f"  {each:.3f} s a fault, against {loop:.2f} s: {loop / each:.1f} times as fast.\n"
+        f"  {each:.3f} s a fault, against {loop:.2f} s ({min(timed):.2f} to {max(timed):.2f}): "
+        f"{loop / each:.1f} times as fast.\n"
         f"  Of {first.size} texts the loop changed {(first >= 0).sum()}, and replay {(own >= 0).sum()}. "
         f"They agree on whether in {whether}, and on where in {(first == own).sum()}.",
         flush=True,

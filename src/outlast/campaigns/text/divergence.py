@@ -95,6 +95,15 @@ class Divergence:
         is_placed = all(map(self._owners.get, others)) and (stages or head) and not names & self._repeated
         return Reach(stages if is_placed else None, head)
 
+    def negligible(self, patches: WeightPatches) -> Tensor:
+        """For each fault, whether it moves a block's matrix by less than rounding all of it would."""
+        weight, stages = patches.stored, self.reach(patches).stages
+        is_matrix = patches.site.kind == "weight" and weight.ndim == 2 and weight.itemsize >= 4
+        if not (is_matrix and weight.is_floating_point() and stages and set(stages) <= self._passes.blocks):
+            return torch.zeros_like(patches.has_effect)
+        moved = (patches.values - weight.take(patches.index)).abs()
+        return ~patches.any_of(~(moved <= torch.finfo(weight.dtype).eps * weight.norm()))
+
     def answers(self, trials: Sequence[Trial], reach: Reach, inputs: Batch, record: Record) -> Tensor:
         """Each trial's answer, up to and with the first token that differs. If none does, all is `ENDED`.
 

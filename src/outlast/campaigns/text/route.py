@@ -157,13 +157,13 @@ class TextRoute:
         return len(strikes) == 1 and is_known and not target.hits.uses("peaks")
 
     def _trials(self, fault_batch: FaultBatch, record: Record, outcomes: Outcomes) -> list[Trial]:
-        """The live pairs, less those whose fault the model never meets, which are flagged."""
+        """The live pairs, less those whose fault is within rounding or, which is flagged, is never met."""
         (strikes,), pairs, divergence = fault_batch.strikes, fault_batch.pairs, self._divergence
         target, starts = strikes.target, torch.zeros_like(pairs.faults)
         if isinstance(strikes, WeightPatches):
-            is_met = torch.ones_like(starts, dtype=torch.bool)
             if not self._model_copy.reads(target.name):  # Other rows may, and a change then proves it.
                 outcomes.record(pairs.ids, UNUSED)
+            is_sought = ~divergence.negligible(strikes)[pairs.faults]
         else:
             group, what = self._outlets[target.name], f"the output of {target.name}"
             require_inside(what, group.first + group.size, target.hits)
@@ -174,9 +174,9 @@ class TextRoute:
                 indices = (strikes.hits(fault)["index"] for fault in range(len(fault_batch.places)))
                 firsts = [each[each >= least].min(initial=group.first + group.size) for each in indices]
                 starts = starts.new_tensor(np.array(firsts) // group.columns)[pairs.faults]
-            is_met = starts < divergence.first + (record["answers"][pairs.rows] >= 0).sum(1)
-        outcomes.record(pairs.ids[~is_met], UNUSED)
-        columns = torch.stack([pairs.ids, pairs.rows, pairs.faults, starts], 1)[is_met].tolist()
+            is_sought = starts < divergence.first + (record["answers"][pairs.rows] >= 0).sum(1)
+            outcomes.record(pairs.ids[~is_sought], UNUSED)
+        columns = torch.stack([pairs.ids, pairs.rows, pairs.faults, starts], 1)[is_sought].tolist()
         trials = (Trial(place, row, strikes, fault, start) for place, row, fault, start in columns)
         return [each for each in trials if not is_negligible(each, record)]
 
