@@ -47,6 +47,7 @@ def dense(fault, seed):
     strategies += [
         Strategy("31 levels", 3, repair=Frugal(levels=31)),
         Strategy("31 levels, 803 kB", 3, repair=Frugal(levels=31, memory=803_000)),
+        Strategy("31 levels, hardened", 3, hardening=["harden"], repair=Frugal(levels=31)),
     ]
     return fashion([workloads.member(place) for place in range(3)], True, fault), strategies
 
