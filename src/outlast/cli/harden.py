@@ -77,7 +77,7 @@ def harden(
         seed=running.seed,
         jobs=run.jobs,
     )
-    run.present(result, result.model, result.chip)
+    run.present(result, result.model, None if chip else result.chip)
     if tiles_of(result.model):
         outlast.Crossbar.export(result.model, run.folder / _CELLS_FILE)
         tell(f"Cells: {run.folder / _CELLS_FILE}")

@@ -79,7 +79,8 @@ class Crossbar:
             model: A mapped model, which may be compensated.
             path: The safetensors file, which is replaced whole or not at all.
         """
-        tensors, metadata = {}, {"outlast cells": _CELLS_FORMAT}
+        tensors: dict[str, torch.Tensor] = {}
+        metadata = {"outlast cells": _CELLS_FORMAT}
         for name, tiles in require_tiles(model).items():
             levels = (tiles.cells.detach().float().clamp(0, 1) * (tiles.levels - 1)).round()
             own = dict(tiles.named_buffers(), gain=tiles.gain.detach())

@@ -19,7 +19,7 @@ class Mapped(nn.Module):
         return super().__getattr__(name) if tiles is None else tiles()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (plain_class(self),), self.__getstate__()
+        return _blank, (plain_class(self),), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def tiles_name(weight: str) -> str:
@@ -27,7 +27,7 @@ def tiles_name(weight: str) -> str:
     return weight.removesuffix("weight") + "crossbar"
 
 
-def plain_class(layer: nn.Module) -> type[nn.Module]:
+def plain_class(layer: nn.Module) -> type:
     """A layer's class before it was mapped."""
     return type(layer).__bases__[1] if isinstance(layer, Mapped) else type(layer)
 
@@ -70,9 +70,9 @@ def connect(model: nn.Module) -> None:
 
 
 @cache
-def _mapped_class(plain: type[nn.Module]) -> type[nn.Module]:
+def _mapped_class(plain: type) -> type[nn.Module]:
     return type(plain.__name__, (Mapped, plain), {"__module__": __name__})
 
 
-def _blank(plain: type[nn.Module]) -> nn.Module:
+def _blank(plain: type) -> nn.Module:
     return object.__new__(_mapped_class(plain))

@@ -75,4 +75,4 @@ class PhaseChange:
         spread = (-0.0059 - 0.0125 * logarithm).clamp(0.008, 0.045)
         left = (age / _FIRST_READ_SECONDS) ** (-self.drift * (mean + spread * fading).abs())
         flicker = (0.0088 / written**0.65).clamp(max=0.2) * math.log(0.5 + age / (2 * _READ_SECONDS)) ** 0.5
-        return (written * left * (1 + self.read_noise * flicker * reading)).clamp(min=0)
+        return torch.relu(written * left * (1 + self.read_noise * flicker * reading))

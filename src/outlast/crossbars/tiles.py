@@ -118,7 +118,7 @@ class Tiles(nn.Module):
     def clean(self) -> Tensor:
         """The weight as it was before it was rounded to levels, or changed to suit a chip's faults."""
         weight: Tensor = self()
-        return weight + self.remainder.to(weight)
+        return torch.add(weight, self.remainder.to(weight))
 
     def as_matrix(self, weight: Tensor) -> Tensor:
         """A layer's weight as `[inputs, outputs]`."""

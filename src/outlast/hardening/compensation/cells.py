@@ -119,4 +119,4 @@ def _as_matrix(weights: Tensor) -> Tensor:
 
 
 def _in_groups(matrix: Tensor, groups: int) -> Tensor:
-    return matrix.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
+    return torch.unflatten(matrix, 1, (groups, -1)).transpose(0, 1).contiguous()

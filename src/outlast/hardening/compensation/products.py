@@ -84,12 +84,12 @@ class Product:
         positions = inputs.shape[:-axes]
         order = torch.randperm(math.prod(positions), generator=torch.Generator().manual_seed(seed))
         chosen = inputs[torch.unravel_index(order[:most].sort().values.to(inputs.device), positions)]
-        return chosen.float().flatten(1).unflatten(1, (groups, -1)).transpose(0, 1)
+        return torch.unflatten(chosen.float().flatten(1), 1, (groups, -1)).transpose(0, 1)
 
     def _in_groups(self, weight: Tensor) -> Tensor:
         if self.window is None:
             return (weight[:1] if weight.ndim == 3 else weight[None]).contiguous()
-        return weight.flatten(1).unflatten(0, (self.window.groups, -1)).mT.contiguous()
+        return torch.unflatten(weight.flatten(1), 0, (self.window.groups, -1)).mT.contiguous()
 
 
 class Products(TorchDispatchMode):
@@ -99,7 +99,7 @@ class Products(TorchDispatchMode):
     """
 
     def __init__(self, stored: Mapping[str, Tensor], meet: Callable[[Product], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._stored, self._meet = stored, meet
         self._origins = WeakTensorKeyDictionary({each: Origin.stored(name) for name, each in stored.items()})
         self.read_otherwise: set[str] = set()
