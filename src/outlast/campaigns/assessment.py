@@ -128,7 +128,8 @@ class Assessment(Result):
         for part, row in self._compared.iterrows():
             rate = Estimate(*row[["sdc", "low", "high"]])
             name = f"SDC in {part} ({row['faults']:,.0f} faults)"
-            rows.append((name, _percent(rate.value), "exact" if self.exact else _span(rate)))
+            value = _percent(rate.value) if row["tried"] else "not tried"
+            rows.append((name, value, "exact" if self.exact else _span(rate)))
         return pd.DataFrame(rows, columns=["Outcome", "Rate", "95% interval"])
 
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -87,7 +87,7 @@ class Generation(Task):
             return {}
         ending = ", ending in NaN" if faulty.isnan().any() else ", ending in a loop" * is_looping
         prompt = inputs.get("input_ids") if isinstance(inputs, dict) else inputs
-        if isinstance(inputs, dict) and prompt is not None and "attention_mask" in inputs:
+        if isinstance(inputs, dict) and are_tokens(prompt) and "attention_mask" in inputs:
             prompt = prompt.where(inputs["attention_mask"] != 0, ENDED)
         cells = {"Prompt": prompt} if are_tokens(prompt) else {}
         cells |= {"Healthy": healthy, f"With the fault: differs from token {first}{ending}": faulty}

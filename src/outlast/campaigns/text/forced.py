@@ -30,8 +30,8 @@ class ForcedPasses:
 
     def __init__(self, model_copy: ModelCopy, tokens: int) -> None:
         self._model_copy, self._tokens = model_copy, tokens
-        self.model: Any = model_copy.model
-        self.head = self.model.get_output_embeddings()
+        model: Any = model_copy.model
+        self.model, self.head = model, model.get_output_embeddings()
         found = list(_stages(self.model))
         self.stages = {name: module for name, module, _ in found if module is not self.head}
         self.blocks = {name for name, _, is_block in found if is_block}

@@ -19,7 +19,7 @@ from outlast.campaigns.outcomes import RAN_PLAINLY, UNUSED, Outcomes
 from outlast.campaigns.pairs import FaultBatch
 from outlast.campaigns.protections import corrects, has_detectors
 from outlast.campaigns.strikes import Strikes, WeightPatches
-from outlast.campaigns.text.divergence import Divergence, is_negligible
+from outlast.campaigns.text.divergence import Divergence, Reach, is_negligible
 from outlast.campaigns.text.forced import ForcedPasses, Record
 from outlast.campaigns.text.trials import Trial, each_in_force
 from outlast.campaigns.workload import Workload
@@ -94,7 +94,8 @@ class TextRoute:
 
     def run(self, rows: Indices, fault_batches: Sequence[FaultBatch], outcomes: Outcomes) -> list[FaultBatch]:
         """Fill in the outcomes of pairs on a block of rows, and return those that it cannot follow."""
-        block, left, by_reach = self._load(rows), [], defaultdict(list)
+        block, left = self._load(rows), []
+        by_reach: dict[tuple[Reach, type], list[Trial]] = defaultdict(list)
         for fault_batch in fault_batches:
             if self._can_follow(fault_batch.strikes):
                 (strikes,) = fault_batch.strikes

@@ -57,7 +57,8 @@ def struck_units(patches: WeightPatches, fault: int, layer: nn.Module) -> Tensor
     """The outputs of a plain linear layer that a fault can change; None for any other layer."""
     if not (is_plain_linear(layer) and patches.site.tensor is layer.weight):
         return None
-    return (patches.index_of(fault) // patches.stored.shape[1]).unique()
+    units: Tensor = (patches.index_of(fault) // patches.stored.shape[1]).unique()
+    return units
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
