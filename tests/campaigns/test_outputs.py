@@ -132,8 +132,7 @@ def test_a_detectors_boxes_are_judged_too(hf):
     moved = with_each_sign_flipped(model, name, lambda m: (m(x).pred_boxes - boxes).abs().amax((1, 2)) > 0.01)
     result = outlast.assess(model, x, SIGN, match=name, tolerance=0.01, exhaustive=True, jobs=SERIAL)
     assert 0 < result.sdc.value == pytest.approx(moved.float().mean().item())
-    with pytest.raises(outlast.InputError, match="logits, pred_boxes"):
-        outlast.assess(model, x)
+    assert outlast.assess(model, x, budget=2, jobs=SERIAL).settings["task"] == "Detection"
 
 
 def test_a_configuration_says_that_each_label_stands_alone(hf):
