@@ -70,7 +70,7 @@ class Compensate(Method):
 
 def _lasting(hits: Hits) -> Hits:
     """Those that no write can undo."""
-    return hits[(hits["gain"] == 0) | (hits["hold"] != 0)]
+    return hits.take((hits["gain"] == 0) | (hits["hold"] != 0))
 
 
 def _free_scales(sites: list[Site], failed: dict[str, Hits]) -> set[int]:
