@@ -124,7 +124,7 @@ def sizes_of(weight: Tensor, scales: Scales) -> State:
 def _in_usual_sizes(own: State, gradient: Tensor, runs: int) -> Tensor:
     """A gradient as `[runs, weights]`, in units in which nothing overflows or falls under a floor."""
     grid = Scales(own["rows"], own["columns"]).as_grid(computable(gradient.to_dense()))
-    scaled = (grid * own["rows"]).mul_(own["columns"]).reshape(runs, -1)
+    scaled: Tensor = (grid * own["rows"]).mul_(own["columns"]).reshape(runs, -1)
     return scaled.nan_to_num_(0, 0, 0).clamp_(-1e15, 1e15)
 
 
