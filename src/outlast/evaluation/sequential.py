@@ -26,8 +26,8 @@ class SequentialScores:
     """Some runs' scores as their damage grows.
 
     It remembers each row's errors from when that was last scored. A random sample then only has to show how
-    much they have moved since, which varies far less than the errors do. A measurement stops short of `most_rows`,
-    and `is_clear` then says whether every verdict was.
+    much they have moved since, which varies far less than the errors do. A measurement stops short of
+    `most_rows`, and `is_clear` then says whether every verdict was.
     """
 
     def __init__(

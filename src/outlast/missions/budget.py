@@ -71,6 +71,7 @@ def choose_codes(
         ],
         options={"mip_rel_gap": 1e-9, "time_limit": _SOLVER_SECONDS},
     )
+    assert found.x is not None  # Choosing nothing always fits.
     chosen = options[found.x > 0.5]
     return ChosenCodes(tuple(zip(chosen["tensor"], chosen["code"], strict=True)))
 

@@ -113,7 +113,7 @@ class Look:
         """So many such states, each as the failures that it holds, and their weights."""
         exposure, members, leaks = self.exposure, self.exposure.members, self.exposure.leaks
         is_steered, moments = rng.random(count) < self.steered, _picks(self._chances, count, rng)
-        moments[is_steered] = _picks(self._suspect, is_steered.sum(), rng)
+        moments[is_steered] = _picks(self._suspect, int(is_steered.sum()), rng)
         own = self._held(leaks.expected, moments)
         shared, totals = self._shared[moments], self._own[moments]
         has_shared = rng.random(count) * np.where(is_steered, 1, self._chances[moments]) < -np.expm1(-shared)
@@ -161,7 +161,7 @@ class Look:
         """What a member is expected to hold at some moments, from what is `left_by` a density of upsets."""
         exposure, density = self.exposure, self.exposure.rate * self.exposure.every
         kept = np.multiply.outer(self.past[moments] * (not exposure.clears), left_by(np.array([density]))[0])
-        return left_by(density * self.ages[moments]) + kept
+        return np.asarray(left_by(density * self.ages[moments]) + kept)
 
     @cached_property
     def _own(self) -> Floats:

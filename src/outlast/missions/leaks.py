@@ -178,7 +178,7 @@ class Leaks:
 
     def expected(self, density: Floats) -> Floats:
         """`[densities, kinds]`: the patterns that so many upsets per bit leave."""
-        return self._thinning(density)[:, self._law] * self._each
+        return np.asarray(self._thinning(density)[:, self._law] * self._each)
 
     def total(self, density: Floats, weights: Floats | float = 1) -> Floats:
         """`expected`, summed over the kinds with these weights."""
