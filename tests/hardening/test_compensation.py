@@ -20,7 +20,7 @@ from outlast.hardening.compensation.products import Products
 from outlast.hardening.compensation.runs import Runs, StuckBits
 from outlast.hardening.method import Context
 from outlast.hardening.methods import candidates
-from outlast.modules import seeded
+from outlast.modules import is_traced, seeded
 
 
 def correlated(rows, width):
@@ -208,3 +208,9 @@ def test_it_is_the_default_for_a_crossbar_and_refuses_flips():
     np.testing.assert_allclose(levels, levels.round(), atol=1e-5)
     with pytest.raises(InputError, match="a code against flips"):
         hardened(model, "compensate", Wear("bitflip", when=Exactly(2)), x)
+
+
+@pytest.fixture(autouse=True)
+def _no_dispatch_mode_seems_to_linger():
+    yield
+    assert not is_traced()

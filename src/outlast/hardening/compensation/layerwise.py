@@ -18,7 +18,7 @@ from outlast.crossbars.layers import showing, tiles_of
 from outlast.faults.sites import sites_of
 from outlast.hardening.compensation.cells import InCells
 from outlast.hardening.compensation.holder import Holder
-from outlast.hardening.compensation.lockstep import Pass, release_freed_memory
+from outlast.hardening.compensation.lockstep import Pass, passes_may_overlap, release_freed_memory
 from outlast.hardening.compensation.products import Product, Products, unpacking
 from outlast.hardening.compensation.solver import Moments, write_best, write_nearest
 from outlast.memory_limits import require_memory
@@ -35,7 +35,7 @@ def mend(model: nn.Module, holders: dict[str, Holder], task: Task, parts: Sequen
     def run(subject: nn.Module, batch: Batch) -> None:
         task.outline(subject, batches.each(torch.clone, batch))
 
-    with ExitStack() as undo:
+    with passes_may_overlap(), ExitStack() as undo:
         shown = {each.tiles: each.stored for each in holders.values() if isinstance(each, InCells)}
         undo.enter_context(showing(model, lambda tiles: shown[tiles] if tiles in shown else tiles()))
         stored = {name: each.stored for name, each in holders.items() if each.is_weight}

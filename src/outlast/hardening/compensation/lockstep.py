@@ -5,7 +5,9 @@ Each runs in a thread, which only keeps its place: one thread runs at a time.
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from queue import SimpleQueue
 from threading import Thread
 
@@ -62,6 +64,21 @@ class Pass:
             self._reports.put(error)
         else:
             self._reports.put(None)
+
+
+@contextmanager
+def passes_may_overlap() -> Iterator[None]:
+    """A block whose passes may end in any order.
+
+    A dispatch mode saves flags that all threads share, and puts them back when it ends. Only one that
+    begins first and ends last leaves them as they were.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit((outermost := Products({}, lambda _: None)).__enter__).result()
+        try:
+            yield
+        finally:
+            thread.submit(outermost.__exit__, None, None, None).result()
 
 
 def release_freed_memory() -> None:
