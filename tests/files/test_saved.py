@@ -103,6 +103,7 @@ def test_a_loaded_model_still_corrects_a_flip(path, methods):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["cluster", "hardened"])
+@pytest.mark.slow
 def test_a_loaded_model_exports(path, name):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = MODELS[name]()

@@ -40,6 +40,7 @@ def rows(count=200):
 
 
 @every_format
+@pytest.mark.slow
 def test_no_single_flip_in_the_raw_bytes_changes_an_output(name):
     model, x = tough(name)
     healthy = predict(built(name)[0], x)
@@ -267,6 +268,7 @@ def test_a_coded_quantised_model_is_assessed_swept_and_lives_long(name):
 
 
 @pytest.mark.parametrize("name", ["float32", "int8"])
+@pytest.mark.slow
 def test_a_compiled_model_corrects_every_site(name):
     model, x = tough(name)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=name == "float32")

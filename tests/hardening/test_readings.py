@@ -162,6 +162,7 @@ def test_class_maps_are_hardened_pixel_by_pixel(labelled):
     assert after > before
 
 
+@pytest.mark.slow
 def test_lifetime_heals_hardens_and_teaches_class_maps():
     model, x, y = segmenter()
     life = lifetime(model, (x, y), "single", "heal-1", "harden", "teacher")

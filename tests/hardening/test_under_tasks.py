@@ -135,6 +135,7 @@ def autoencoder():
 
 
 @pytest.mark.parametrize("units", ["each", "shared"])
+@pytest.mark.slow
 def test_an_autoencoder_is_as_good_by_its_auroc_as_reported(units):
     model, known, targets = autoencoder()
 

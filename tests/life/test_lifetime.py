@@ -228,6 +228,7 @@ def test_all_leaves_out_what_does_not_suit():
     assert not {"heal-3", "spare-bits+scrub"} & names
 
 
+@pytest.mark.slow
 def test_with_no_rate_it_picks_one_that_tells_strategies_apart(members, blobs):
     found = lifetime(members[0], blobs, "bitflip", strategies=["single", "tmr", "spare-bits"], runs=32)
     assert 0 < found.settings.wear.when.fraction < 1
@@ -315,6 +316,7 @@ def test_survivors_outrank_a_longer_life_only_beyond_chance(survivors, chosen, m
 
 
 @pytest.mark.parametrize("unit", [1e-4, 1, 1e3])
+@pytest.mark.slow
 def test_its_hardening_backs_off_in_the_units_of_the_users_metric(unit, members, blobs):
     x, model = blobs[0], members[0]
     model[2].weight.data *= unit

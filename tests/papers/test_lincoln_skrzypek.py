@@ -30,6 +30,7 @@ def studies(result):
     return result.studies()
 
 
+@pytest.mark.slow
 def test_the_advantage_needs_badly_trained_members_and_squared_error(studies):
     gains = studies["advantage"]["advantage"].unstack("passes")
     assert gains.loc["15 hidden"].tolist() == pytest.approx([1.03, 1.03], abs=0.015)
@@ -37,12 +38,14 @@ def test_the_advantage_needs_badly_trained_members_and_squared_error(studies):
     assert studies["advantage"]["absolute_advantage"].to_numpy() == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_error_against_hidden_size(studies):
     expected = {2: 67, 3: 12.3, 8: 6.4, 15: 5.3, 30: 5.6, 75: 7.8, 150: 14.1}
     errors = studies["advantage"]["member_error"]
     assert {size: errors[256, f"{size} hidden"] for size in expected} == pytest.approx(expected, rel=CLOSE)
 
 
+@pytest.mark.slow
 def test_generalisation(studies):
     assert studies["generalisation"]["accuracy"].tolist() == pytest.approx([94.1, 94.6], abs=0.8)
 
@@ -71,12 +74,14 @@ def test_feedback_helps_early(result):
     assert min(stats.ttest_1samp(helped, 2.8).pvalue, stats.ttest_1samp(alone, 4.4).pvalue) > 0.01
 
 
+@pytest.mark.slow
 def test_feedback_drifts_if_teaching_was_short(studies):
     errors = studies["drift"]["error"][False]
     ends = [errors[taught, passes] for taught in (64, 1024) for passes in (0, 20_000)]
     assert ends == pytest.approx([24.7, 69, 1.38, 1.15], rel=CLOSE)
 
 
+@pytest.mark.slow
 def test_untaught_members_agree_on_nearly_nothing(studies):
     start, soon = (studies["self_organisation"].loc[passes] for passes in (0, 50))
     assert soon["between_members"] < start["between_members"] / 25

@@ -15,6 +15,7 @@ app = typer.Typer()
 app.command()(command.reproduce)
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_calls_answer_whatever_the_workers(tmp_path):
     words = ["ghosh-tanaka", "--runs", "20", "--seed", "3", "--steepness", "0.5", "--workers", "2", "--json"]
     answer = json.loads(

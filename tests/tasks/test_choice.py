@@ -58,7 +58,7 @@ def test_plain_cases_and_names(outputs, labels, task, expected):
         (reals(3), reals(2), "regression", "a metric of your own"),
         (classes(), classes(), "classification", "a task of your own"),
         (reals(3), classes(), outlast.Classification, r"task=Classification\(\)"),
-        (reals(3), classes(), "detection", "segmentation"),
+        (reals(3), classes(), "ranking", "segmentation"),
     ],
 )
 def test_refusals_say_what_to_pass(outputs, labels, task, advice):
