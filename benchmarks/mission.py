@@ -21,7 +21,7 @@ FIVE_YEARS = {"hours": 43_800, "every": 24, "jobs": ONE_WORKER}
 
 def speed(options):
     """Deciding 99.9% survival by counting, and by simulating missions until none has failed in enough."""
-    model, (x, y) = workloads.cnn(), workloads.fashion("test")
+    model, (x, y) = workloads.member(), workloads.fashion("test", pooled=True)
     data, upsets = (x[:1000], y[:1000]), outlast.Upsets(4e-7, SIZES, interleave=4)
     settings, require = FIVE_YEARS | {"strategies": ["secded+scrub"]}, outlast.Requirement(survival=SURVIVAL)
     counting, result = timed(outlast.mission, model, data, upsets, require=require, **settings)
