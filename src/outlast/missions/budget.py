@@ -92,6 +92,7 @@ def _options(
         left = leaks.by_tensor(leaks.expected(np.array([density]))[0] * leaks.weighed(rates))
         stores, coded = {id(each.words): each for each in stores_of(design.member)}, sites_of(design.member)
         own = [stores[id(coded[name].tensor)] for name in names]
+        # A pass costs more than its reads, so they are scaled up to what the whole design adds.
         seconds = np.array([least_seconds(store.read) for store in own])
         seconds *= max((design.seconds(context.task, context.inputs) - plain_seconds) / seconds.sum(), 1)
         for name, store, each in zip(names, own, seconds.tolist(), strict=True):

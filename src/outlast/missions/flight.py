@@ -194,9 +194,8 @@ class Flight:
             undecided = {k for k in verdicts if verdicts[k] is None and (at_best[k] or not as_seen[k])}
             if not least and not all(at_best.values()):  # A search has no use for a clear failure.
                 return []
-            least = max(
-                4 * least, _BEFORE_GIVING_UP * bool(least)
-            )  # If there will be no verdict, the figures are all the answer.
+            # If there will be no verdict, the figures are all the answer.
+            least = max(4 * least, _BEFORE_GIVING_UP * bool(least))
         losses = figures["wrong_per_million"], complement(figures["survival"])
         is_wide = [loss.high - loss.low > _WIDTH * loss.value for loss in losses]
         is_open = bool(undecided & {"wrong_per_million", "availability"}), "survival" in undecided
